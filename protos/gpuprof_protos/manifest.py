@@ -1,0 +1,98 @@
+"""A capture's manifest.json. docs/formats.md describes each field."""
+
+import math
+from dataclasses import dataclass, field
+
+from gpuprof_protos.errors import UsageError
+
+VERSION = 1
+FILE_NAME = "manifest.json"
+MAX_STEPS = 1_000_000
+MAX_STEP_NUMBER = 2**62
+
+ARMED, RECORDING, PENDING = "armed", "recording", "pending"
+COMPLETE, PARTIAL, TRUNCATED, FAILED, CANCELLED = "complete", "partial", "truncated", "failed", "cancelled"
+FINAL_CAPTURE_STATES = (COMPLETE, PARTIAL, FAILED)
+
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    """What to record, and what it may cost."""
+
+    shapes: bool = False
+    stacks: bool = False
+    memory: bool = False
+    light: bool = False
+    cupti_teardown: bool = False
+    max_stall_seconds: float = 30.0
+    max_memory_bytes: int = 2 << 30
+    timeout_seconds: float = 60.0
+
+    def check(self) -> None:
+        if self.light and (self.shapes or self.stacks or self.memory):
+            raise UsageError("--light records no operators, so it excludes --shapes, --stacks and --memory")
+        for name in ("max_stall_seconds", "max_memory_bytes", "timeout_seconds"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise UsageError(f"{name} must be above zero")
+
+
+@dataclass
+class RankResult:
+    rank: int
+    host: str
+    state: str = ARMED
+    error: str | None = None
+    steps: int = 0
+    steps_recorded: int = 0
+    first_step: int | None = None
+    last_step: int | None = None
+    trace: str | None = None
+    trace_bytes: int | None = None
+    trace_sha256: str | None = None
+    kernel_count: int | None = None
+    prepare_seconds: float | None = None
+    stall_seconds: float | None = None
+    step_seconds_before: float | None = None
+    step_seconds_during: float | None = None
+    step_seconds_after: float | None = None
+    recovered: bool | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in (ARMED, RECORDING, PENDING)
+
+    @property
+    def usable(self) -> bool:
+        return self.state in (COMPLETE, TRUNCATED)
+
+
+@dataclass
+class Manifest:
+    capture_id: str
+    job_id: str
+    attempt: int
+    world_size: int
+    created_at: float
+    options: CaptureOptions
+    ranks: list[RankResult]
+    state: str = PENDING
+    backend: str = "torch"
+    aligned: bool = True
+    finished_at: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    version: int = VERSION
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINAL_CAPTURE_STATES
+
+
+def overall_state(ranks: list[RankResult]) -> str:
+    if all(rank.state == COMPLETE for rank in ranks):
+        return COMPLETE
+    return PARTIAL if any(rank.usable for rank in ranks) else FAILED
+
+
+def patience_seconds(timeout_seconds: float, step_seconds: float) -> float:
+    """How long a rank may go without a step. A step of its usual length is progress, however slow."""
+    return max(timeout_seconds, 3 * step_seconds)

@@ -1,0 +1,44 @@
+"""How jobs, captures and step functions are named."""
+
+import os
+import re
+import time
+
+from gpuprof_protos.errors import UsageError
+
+MAX_JOB_ID_LENGTH = 128
+_CAPTURE_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
+
+
+def new_capture_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def is_capture_id(text: str) -> bool:
+    return _CAPTURE_ID.fullmatch(text) is not None
+
+
+def check_capture_id(text: str) -> str:
+    """Ids become parts of paths, so nothing else may pass for one."""
+    if not is_capture_id(text):
+        raise UsageError(f"{text[:40]!r} is not a capture id; `gpuprof-ctl captures` lists them")
+    return text
+
+
+def valid_unicode(text: str) -> str:
+    """Arguments and variables can hold bytes that are not UTF-8, which protobuf and Prometheus refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def parse_step_function(text: str) -> tuple[str, list[str]]:
+    """Split `pkg.mod:Class.method` into the module's name and the attributes that lead to the function."""
+    module, _, path = text.strip().partition(":")
+    attributes = path.split(".")
+    if not all(part.isidentifier() for part in [*module.split("."), *attributes]):
+        raise UsageError(f"{text[:80]!r} does not name a function; write it like pkg.mod:Class.method")
+    return module, attributes

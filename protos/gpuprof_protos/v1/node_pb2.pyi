@@ -1,0 +1,165 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListRanksRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListRanksResponse(_message.Message):
+    __slots__ = ("ranks", "warnings")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[Rank]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("job_id", "attempt", "rank", "world_size", "host", "pid", "step", "state", "step_seconds", "last_step_at", "has_process_group", "capture_id", "error")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_AT_FIELD_NUMBER: _ClassVar[int]
+    HAS_PROCESS_GROUP_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    attempt: int
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    step: int
+    state: str
+    step_seconds: float
+    last_step_at: float
+    has_process_group: bool
+    capture_id: str
+    error: str
+    def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., step: _Optional[int] = ..., state: _Optional[str] = ..., step_seconds: _Optional[float] = ..., last_step_at: _Optional[float] = ..., has_process_group: _Optional[bool] = ..., capture_id: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Options(_message.Message):
+    __slots__ = ("shapes", "stacks", "memory", "light", "cupti_teardown", "max_stall_seconds", "max_memory_bytes", "timeout_seconds")
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    LIGHT_FIELD_NUMBER: _ClassVar[int]
+    CUPTI_TEARDOWN_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    shapes: bool
+    stacks: bool
+    memory: bool
+    light: bool
+    cupti_teardown: bool
+    max_stall_seconds: float
+    max_memory_bytes: int
+    timeout_seconds: float
+    def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class ReserveRequest(_message.Message):
+    __slots__ = ("capture_id", "job_id", "ranks", "options")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    job_id: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    options: Options
+    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
+
+class ArmRequest(_message.Message):
+    __slots__ = ("capture_id", "windows", "aligned", "last_attempt")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    ALIGNED_FIELD_NUMBER: _ClassVar[int]
+    LAST_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    windows: _containers.RepeatedCompositeFieldContainer[Window]
+    aligned: bool
+    last_attempt: bool
+    def __init__(self, capture_id: _Optional[str] = ..., windows: _Optional[_Iterable[_Union[Window, _Mapping]]] = ..., aligned: _Optional[bool] = ..., last_attempt: _Optional[bool] = ...) -> None: ...
+
+class Window(_message.Message):
+    __slots__ = ("rank", "first_step", "steps")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    first_step: int
+    steps: int
+    def __init__(self, rank: _Optional[int] = ..., first_step: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class ProgressResponse(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[Progress]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("rank", "step", "step_seconds", "missed")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    step: int
+    step_seconds: float
+    missed: bool
+    def __init__(self, rank: _Optional[int] = ..., step: _Optional[int] = ..., step_seconds: _Optional[float] = ..., missed: _Optional[bool] = ...) -> None: ...
+
+class CaptureRequest(_message.Message):
+    __slots__ = ("capture_id",)
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    def __init__(self, capture_id: _Optional[str] = ...) -> None: ...
+
+class Capture(_message.Message):
+    __slots__ = ("capture_id", "state", "directory", "manifest_json")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_JSON_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    state: str
+    directory: str
+    manifest_json: str
+    def __init__(self, capture_id: _Optional[str] = ..., state: _Optional[str] = ..., directory: _Optional[str] = ..., manifest_json: _Optional[str] = ...) -> None: ...
+
+class ListCapturesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListCapturesResponse(_message.Message):
+    __slots__ = ("captures", "warnings")
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    captures: _containers.RepeatedCompositeFieldContainer[Capture]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, captures: _Optional[_Iterable[_Union[Capture, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReadTraceRequest(_message.Message):
+    __slots__ = ("capture_id", "rank")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    rank: int
+    def __init__(self, capture_id: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
