@@ -1,0 +1,123 @@
+"""One rank's agent: its parts, wired together."""
+
+import contextlib
+import os
+import time
+
+from gpuprof_agent import failure, gpu, identity
+from gpuprof_agent.page_writer import PageWriter
+from gpuprof_agent.profiler import cupti, script_profiler
+from gpuprof_agent.profiler.torch_recorder import TorchRecorder, check_can_record
+from gpuprof_agent.server import AgentServer
+from gpuprof_agent.service import AgentService
+from gpuprof_agent.slot import Slot
+from gpuprof_agent.steps import StepHistogram, Steps
+from gpuprof_agent.window import Window
+from gpuprof_protos import page_files, places
+from gpuprof_protos.errors import GpuprofError, describe
+from gpuprof_protos.page import Stats
+
+
+class Agent:
+    def __init__(self, job_name: str) -> None:
+        token = os.urandom(places.TOKEN_LENGTH // 2).hex()
+        self._runtime_dir = places.runtime_dirs()[0]
+        self._started_at = time.time()
+        self._page = PageWriter(self._runtime_dir, token)
+        self.steps = Steps(self._page.counters)
+        self._histogram = StepHistogram(self.steps)
+        self.slot = Slot(self.steps, places.data_dir(), token, self._page.write_window)
+        self._window = Window(self.steps, self.slot, lambda request: TorchRecorder(request, self._identity))
+        socket_path = places.agent_socket(self._runtime_dir, token)
+        self._server = AgentServer(AgentService(self), socket_path, self._heartbeat)
+        self.identify(job_name)
+
+    def start(self) -> None:
+        places.check_runtime_dir(self._runtime_dir, create=True)
+        page_files.sweep(self._runtime_dir)
+        try:
+            self._appear()
+        except OSError as error:
+            raise GpuprofError(f"cannot write to {self._runtime_dir}: {describe(error)}") from error
+        script_profiler.before_start = self._yield_to_script
+        cupti.watch_for_graphs()
+        self._server.start()
+
+    def identify(self, job_name: str) -> None:
+        self._identity = identity.discover(job_name, self._started_at)
+        self._page.write_identity(self._identity)
+
+    @failure.guarded
+    def on_boundary(self) -> None:
+        if failure.off_reason:
+            self._window.close_if_on_this_thread("the agent is off")
+            if not self._window.is_open:
+                self.steps.listener = None
+        else:
+            self._window.on_boundary()
+
+    def check_can_record(self) -> None:
+        if not self._window.is_open:
+            check_can_record()
+
+    def publish(self) -> None:
+        """Bring the page's file up to date, and put back what has been deleted."""
+        with contextlib.suppress(OSError):
+            self._page.copy_to_file()
+            if self._server.is_reachable():
+                return
+        with contextlib.suppress(OSError, GpuprofError):  # The next heartbeat tries again.
+            places.check_runtime_dir(self._runtime_dir, create=True)
+            self._appear()
+
+    def turn_off(self) -> None:
+        """The page stays, to tell users why."""
+        self._server.stop()
+        self._page.write_stats(Stats(off_reason=failure.off_reason))
+        if claim := self.slot.claim:
+            self.slot.fail(claim, f"its agent is off: {failure.off_reason}")
+        with contextlib.suppress(OSError):
+            self._page.copy_to_file()
+        self._window.close_if_on_this_thread("the agent is off")
+
+    def close(self) -> None:
+        """A process that exits with the profiler running dies of a segmentation fault."""
+        try:
+            self._window.interrupt("the job ended")
+        finally:
+            if claim := self.slot.claim:
+                self.slot.fail(
+                    claim, f"the job ended after step {self.steps.number}, before the window opened"
+                )
+            self._server.stop()
+            with contextlib.suppress(OSError):
+                self._page.copy_to_file()
+            self._page.close_file()
+            with contextlib.suppress(OSError):
+                page_files.sweep(self._runtime_dir)
+
+    def abandon_in_child(self) -> None:
+        self.steps.listener = None
+        self._server.abandon_in_child()
+        self._page.close_file()
+        self._window.abandon_in_child()
+
+    def _appear(self) -> None:
+        self._server.listen()
+        self._page.create_file()
+
+    def _heartbeat(self) -> None:
+        if failure.off_reason:
+            return
+        self.slot.expire()
+        self._histogram.update()
+        histogram = self._histogram
+        typical = self.steps.typical_seconds()
+        self._page.write_stats(
+            Stats(typical, histogram.bucket_counts, histogram.seconds_sum, gpu.memory_by_device())
+        )
+        self.publish()
+
+    @failure.guarded
+    def _yield_to_script(self) -> None:
+        self._window.interrupt("the script started its own profiler")

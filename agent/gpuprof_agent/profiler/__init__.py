@@ -1,0 +1,1 @@
+"""The torch.profiler backend, and the guards that keep it from harming the job."""

@@ -1,0 +1,197 @@
+"""Record one window with torch's profiler."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpuprof_agent import gpu, identity, torch_private
+from gpuprof_agent.profiler import child_exit, cupti, heap, open_ranges, script_profiler
+from gpuprof_agent.profiler.budget import Budget
+from gpuprof_agent.profiler.open_collectives import OpenCollectives
+from gpuprof_agent.recorder import CannotRecordError, NotYetError
+from gpuprof_protos.agent_messages import WindowRequest
+from gpuprof_protos.errors import BusyError, describe
+from gpuprof_protos.files import remove
+from gpuprof_protos.outcome import BOUNDARY_MARK
+from gpuprof_protos.page import Identity
+
+_SCRIPT_PROFILER = "the script's own profiler is running"
+
+
+def check_can_record() -> None:
+    if script_profiler.is_active or torch_private.any_profiler_is_recording():
+        raise BusyError(_SCRIPT_PROFILER)
+
+
+class TorchRecorder:
+    def __init__(self, request: WindowRequest, rank: Identity) -> None:
+        self._request = request
+        self._rank = rank
+        self._cuda = bool(gpu.devices_with_context())
+        self._kineto = torch_private.Kineto(
+            cuda=self._cuda, shapes=request.shapes, stacks=request.stacks, memory=request.memory
+        )
+        self._collectives = OpenCollectives()
+        self._budget: Budget | None = None
+        self._prepared = self._started = self._paused = False
+        self.uses_gpu = False
+
+    def prepare(self) -> None:
+        self._check_this_boundary()
+        if script_profiler.is_active or torch_private.any_profiler_is_recording():
+            raise CannotRecordError(f"{_SCRIPT_PROFILER}; try again when it has finished")
+        if self._cuda:
+            if "NSYS_PROFILING_SESSION_ID" in os.environ:
+                raise CannotRecordError("it runs under Nsight Systems, and CUPTI serves one profiler only")
+            cupti.check(teardown=self._request.cupti_teardown)
+        child_exit.note_profiler_use()
+        script_profiler.note_our_prepare()
+        self._prepared = True
+        self._kineto.prepare()
+
+    def start(self, completed_step: int) -> None:
+        self._check_this_boundary()
+        if self._request.stacks and sys.getprofile() is not None:
+            raise CannotRecordError("--stacks would replace the Python profiler that the script is running")
+        distributed_info = json.dumps(self._distributed_info(), default=int)
+        open_ranges.watch("agent")
+        self._collectives.watch()
+        self._started = True
+        torch_private.set_profiler_is_recording(True)
+        self._kineto.start(user_ranges_only=self._request.light)
+        self._kineto.add_metadata("distributedInfo", distributed_info)
+        # Viewers look for these keys, as torch.profiler writes them.
+        request = self._request
+        details = {
+            "record_shapes": request.shapes,
+            "with_stack": request.stacks,
+            "profile_memory": request.memory,
+        }
+        for key in filter(details.get, details):
+            self._kineto.add_metadata(key, "1")
+        self._budget = Budget(self._request)
+        self.mark(completed_step)
+
+    def mark(self, completed_step: int) -> None:
+        """The finisher turns these marks into ProfilerStep ranges.
+
+        A range held open from here to the next boundary would cross the ranges that are open now.
+        Perfetto drops crossing slices, and CUPTI would attribute kernels to the wrong step.
+        """
+        open_ranges.end("Optimizer.step#")
+        with torch.autograd.profiler.record_function(f"{BOUNDARY_MARK}{completed_step}"):
+            pass
+
+    def limit_reached(self, *, more_wanted: bool) -> str:
+        self._collectives.forget_completed()
+        if self._cuda and torch_private.device_tracing_stopped_early():
+            return "CUPTI's buffers filled up, so the last step lacks GPU activity; ask for fewer steps"
+        over_budget = self._budget.after_step() if self._budget else ""
+        return over_budget if more_wanted else ""
+
+    def finish(self, destination: Path | None, *, can_wait: bool) -> None:
+        if not self._prepared:
+            return
+        if can_wait and self._unsafe_here():
+            raise NotYetError
+        began = time.monotonic()
+        if not self._started:
+            self._started = True
+            self._kineto.start()  # The only way to undo `prepare` is to start and stop.
+        if torch_private.thread_is_being_profiled():
+            self._stop(keep=destination is not None, can_wait=can_wait)
+        self._restore()
+        if destination and not destination.exists():
+            self._kineto.save(os.fspath(destination))
+        self._kineto.release()
+        heap.return_freed_memory()
+        if destination:
+            _check_saved(destination)
+            if self._budget:
+                self._budget.learn(time.monotonic() - began)
+
+    def abandon(self) -> None:
+        if torch_private.thread_is_being_profiled():
+            self._kineto.detach()
+        if self._request.stacks:
+            sys.setprofile(None)
+        self._restore()
+
+    def _stop(self, *, keep: bool, can_wait: bool) -> None:
+        open_ranges.end()
+        if not self._collectives.wait_briefly():
+            self._paused = self._paused or (can_wait and self._kineto.pause())
+            if can_wait and self._paused:
+                raise NotYetError
+            self._give_up()
+        self.uses_gpu = any(device.allocated_bytes for device in gpu.memory_by_device())
+        # Without `can_wait` the job may be exiting, with a collective on the device that never ends.
+        if keep and can_wait:
+            with contextlib.suppress(RuntimeError):  # The job's next CUDA call reports the same error.
+                gpu.synchronize()
+        with self._cupti_policy():
+            self._kineto.stop()
+
+    def _give_up(self) -> None:
+        """The operation keeps the events' memory alive. An empty session then resets Kineto."""
+        self.abandon()
+        empty = torch_private.Kineto(cuda=self._cuda)
+        empty.prepare()
+        empty.start()
+        with self._cupti_policy():
+            empty.stop()
+        raise CannotRecordError("a gloo operation begun in the window did not complete, so saving was unsafe")
+
+    def _cupti_policy(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            cupti.stopping(teardown=self._request.cupti_teardown) if self._cuda else contextlib.nullcontext()
+        )
+
+    def _restore(self) -> None:
+        open_ranges.end_and_unwatch("agent")
+        self._collectives.unwatch()
+        torch_private.set_profiler_is_recording(script_profiler.is_recording)
+
+    def _unsafe_here(self) -> str:
+        if torch_private.in_backward_pass():
+            return "its steps end inside the backward pass; use --step-on or gpuprof_agent.step()"
+        if gpu.is_capturing_graph():
+            return "it was capturing a CUDA graph; try again"
+        return ""
+
+    def _check_this_boundary(self) -> None:
+        if reason := self._unsafe_here():
+            raise CannotRecordError(reason)
+
+    def _distributed_info(self) -> dict[str, Any]:
+        info: dict[str, Any] = {"rank": self._rank.rank, "world_size": self._rank.world_size}
+        if identity.has_process_group():
+            info = {
+                "backend": torch.distributed.get_backend(),
+                **info,
+                **torch_private.process_group_details(),
+            }
+            if info["backend"] == "nccl":
+                info["nccl_version"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return info
+
+
+def _check_saved(destination: Path) -> None:
+    """torch's export does not say that it failed, or why. To find out, write where it stopped."""
+    if destination.exists():
+        return
+    leftover = destination.with_name(f"{destination.name}.tmp")
+    reason = "torch's export failed; the job's log may say why"
+    try:
+        with leftover.open("ab") as file:
+            file.write(bytes(1 << 16))
+    except OSError as error:
+        reason = describe(error)
+    remove(leftover)
+    raise CannotRecordError(f"the trace could not be written to {destination.parent}: {reason}")

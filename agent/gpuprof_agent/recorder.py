@@ -1,0 +1,38 @@
+"""What the window asks of a profiler backend."""
+
+from pathlib import Path
+from typing import Protocol
+
+from gpuprof_protos.errors import GpuprofError
+
+
+class CannotRecordError(GpuprofError):
+    """This capture fails, with nothing left running. The agent stays on."""
+
+
+class NotYetError(Exception):
+    """Stopping at this boundary would be unsafe."""
+
+
+class Recorder(Protocol):
+    """Once started, a recorder is used from one thread only."""
+
+    uses_gpu: bool
+
+    def prepare(self) -> None: ...
+
+    def start(self, completed_step: int) -> None: ...
+
+    def mark(self, completed_step: int) -> None: ...
+
+    def limit_reached(self, *, more_wanted: bool) -> str:
+        """After each step: why the window must end here, short of what was asked, or an empty string."""
+
+    def finish(self, destination: Path | None, *, can_wait: bool) -> None:
+        """Stop, and save unless there is no destination. May be called again after an interruption.
+
+        Raises NotYetError only if `can_wait`, and CannotRecordError if the trace is lost.
+        """
+
+    def abandon(self) -> None:
+        """Leave this thread without touching anything shared with another profiler or process."""

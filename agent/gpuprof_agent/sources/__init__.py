@@ -1,0 +1,1 @@
+"""The ways in which the agent learns that a step has ended."""

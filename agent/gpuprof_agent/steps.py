@@ -1,0 +1,94 @@
+"""Counting and timing steps. `boundary` runs on the training thread; the rest may run on any."""
+
+import bisect
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+from gpuprof_protos.page import BOUNDARIES, LAST_STEP_NS, STEP, STEP_BUCKETS
+
+_RING_SIZE = 4096
+_RECENT_STEPS = 32
+
+
+class Steps:
+    def __init__(self, counters: memoryview, clock: Callable[[], int] = time.monotonic_ns) -> None:
+        self._counters = counters
+        self._clock = clock
+        self._ends_ns = [0] * _RING_SIZE
+        self.listener: Callable[[], object] | None = None
+        """Called at each boundary while a capture needs it. It must not raise."""
+
+    def boundary(self) -> None:
+        counters = self._counters
+        count = counters[BOUNDARIES] + 1
+        self._ends_ns[count % _RING_SIZE] = counters[LAST_STEP_NS] = self._clock()
+        counters[BOUNDARIES] = count
+        counters[STEP] += 1
+        listener = self.listener
+        if listener is not None:
+            listener()
+
+    @property
+    def count(self) -> int:
+        """Boundaries seen by this process."""
+        return self._counters[BOUNDARIES]
+
+    @property
+    def number(self) -> int:
+        """The last completed step, in the job's own numbering."""
+        return self._counters[STEP]
+
+    @number.setter
+    def number(self, number: int) -> None:
+        self._counters[STEP] = number
+
+    def now(self) -> float:
+        return self._clock() / 1e9
+
+    def ended_at(self, count: int) -> float:
+        """Valid for the last few thousand boundaries."""
+        return self._ends_ns[count % _RING_SIZE] / 1e9
+
+    def durations(self, after: int, until: int, most: int = _RECENT_STEPS) -> list[float]:
+        """In seconds, of the last `most` steps between two boundary counts."""
+        first = max(after, until - most, 1)
+        ends = [self._ends_ns[count % _RING_SIZE] for count in range(first, until + 1)]
+        return [(end - start) / 1e9 for start, end in itertools.pairwise(ends)]
+
+    def typical_seconds(self) -> float:
+        recent = self.durations(0, self.count)
+        return statistics.median_low(recent) if recent else 0.0
+
+
+class StepHistogram:
+    """Built by the heartbeat, to keep it off the training thread."""
+
+    # Half of the ring, so that steps cannot overwrite what is being read.
+    _MOST_AT_ONCE = _RING_SIZE // 2
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._counted = 0
+        self._counted_until = 0.0
+        self.bucket_counts = [0] * (len(STEP_BUCKETS) + 1)
+        self.seconds_sum = 0.0
+
+    def update(self) -> None:
+        count = self._steps.count
+        if count == self._counted:
+            return
+        if not self._counted:
+            self._counted = max(1, count - self._MOST_AT_ONCE)
+            self._counted_until = self._steps.ended_at(self._counted)
+        until = self._steps.ended_at(count)
+        durations = self._steps.durations(self._counted, count, self._MOST_AT_ONCE)
+        for seconds in durations:
+            self.bucket_counts[bisect.bisect_left(STEP_BUCKETS, seconds)] += 1
+        elapsed = until - self._counted_until
+        if unseen := count - self._counted - len(durations):
+            mean = (elapsed - sum(durations)) / unseen
+            self.bucket_counts[bisect.bisect_left(STEP_BUCKETS, mean)] += unseen
+        self.seconds_sum += elapsed
+        self._counted, self._counted_until = count, until

@@ -1,0 +1,178 @@
+"""Every use of torch's private API, with a probe wherever releases from 2.4 on differ."""
+
+import functools
+import itertools
+import pickle
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_torch: Any = torch
+_autograd: Any = torch.autograd
+_profiler: Any = torch.autograd.profiler
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keep torch.compile from tracing the function or anything that it calls."""
+    if not _skip_frames(function.__code__, recursive=True):
+        # Costs 1.5 µs a call, and imports Dynamo only when first called.
+        return cast("Function", _torch._disable_dynamo(function))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def leave_frame_uncompiled(code: CodeType) -> None:
+    """For wrappers: what they call is still compiled."""
+    if not _skip_frames(code, recursive=False):
+        _torch._C._dynamo.eval_frame.skip_code(code)
+
+
+def _skip_frames(code: CodeType, *, recursive: bool) -> bool:
+    frames = _torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return False
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
+    frames.set_code_exec_strategy(code, strategy)
+    return True
+
+
+def optimizer_hook_caller() -> CodeType:
+    """The code of the wrapper that torch puts around every optimizer's `step`."""
+    return cast("CodeType", _torch.optim.Optimizer.profile_hook_step(lambda: None).__code__)
+
+
+def after_process_group_init(callback: Callable[[], object]) -> None:
+    """Sees `init_process_group` under whatever name the script imported it."""
+    c10d = getattr(torch.distributed, "distributed_c10d", None)
+    if c10d is None or not hasattr(c10d, "_update_default_pg"):
+        return
+    original = c10d._update_default_pg
+
+    @functools.wraps(original)
+    def update_default_group(group: object) -> None:
+        original(group)
+        if group is not None:
+            callback()
+
+    c10d._update_default_pg = update_default_group
+
+
+def process_group_details() -> dict[str, Any]:
+    """The optional parts of a trace's `distributedInfo`."""
+    c10d = _torch.distributed.distributed_c10d
+    if not hasattr(c10d, "_get_all_pg_configs"):
+        return {}
+    return {"pg_count": c10d.get_pg_count(), "pg_config": c10d._get_all_pg_configs()}
+
+
+def gloo_is_idle() -> bool:
+    """Whether gloo's threads have retired every queued collective. True where torch cannot tell."""
+    dump = getattr(getattr(_torch._C, "_distributed_c10d", None), "_dump_fr_trace", None)
+    groups = pickle.loads(dump(False, False, False)).get("pg_status", {}).values() if dump else []
+    return all(group["last_completed_collective"] == group["last_enqueued_collective"] for group in groups)
+
+
+def in_backward_pass() -> bool:
+    return bool(_torch._C._current_graph_task_id() != -1)
+
+
+def has_cuda_context(device: int) -> bool:
+    return bool(_torch._C._cuda_hasPrimaryContext(device))
+
+
+def any_profiler_is_recording() -> bool:
+    return bool(_profiler._is_profiler_enabled)
+
+
+def set_profiler_is_recording(recording: bool) -> None:
+    """The process-wide flag that torch's Python code reads before it opens optional ranges."""
+    _profiler._set_is_profiler_enabled(recording)
+
+
+def thread_is_being_profiled() -> bool:
+    return bool(_autograd._profiler_enabled())
+
+
+def device_tracing_stopped_early() -> bool:
+    return bool(getattr(_autograd, "_is_kineto_stopped", bool)())
+
+
+def wrap_profiler_calls(**wrappers: Callable[[Any], Any]) -> None:
+    """Wrap `prepare`, `enable` and `disable` as every profiler class of torch calls them.
+
+    `Kineto` below reaches the same functions through another module, so it bypasses the wrappers.
+    """
+    from torch.autograd import profiler_legacy
+
+    for verb, wrap in wrappers.items():
+        for module, name in ((_profiler, f"_{verb}_profiler"), (profiler_legacy, f"_{verb}_profiler_legacy")):
+            if hasattr(module, name):
+                setattr(module, name, wrap(getattr(module, name)))
+
+
+def prepare_kineto(config: object, activities: object) -> None:
+    _autograd._prepare_profiler(config, activities)
+
+
+class Kineto:
+    """One session of the profiler underneath torch.profiler.
+
+    torch.profiler.profile itself would import Inductor (seconds, in a process with no optimizer),
+    synchronise a device that the job may not use, and keep its results alive in a reference cycle.
+    """
+
+    def __init__(
+        self, *, cuda: bool = False, shapes: bool = False, stacks: bool = False, memory: bool = False
+    ) -> None:
+        experimental = _torch._C._profiler._ExperimentalConfig
+        # Skips building Python events, which takes a third of the stall. Stacks need them.
+        fast = {"trace_only": True} if hasattr(experimental, "trace_only") and not stacks else {}
+        self._profile = _profiler.profile(
+            use_kineto=True,
+            use_device="cuda" if cuda else None,
+            record_shapes=shapes,
+            with_stack=stacks,
+            profile_memory=memory,
+            experimental_config=experimental(**fast),
+        )
+        if hasattr(self._profile, "create_trace_id"):
+            self._profile.trace_id = self._profile.create_trace_id()
+        self._results: list[Any] = []
+
+    def prepare(self) -> None:
+        prepare_kineto(self._profile.config(), self._profile.kineto_activities)
+
+    def start(self, *, user_ranges_only: bool = False) -> None:
+        scopes = [{_torch._C._profiler.RecordScope.USER_SCOPE}] if user_ranges_only else []
+        _autograd._enable_profiler(self._profile.config(), self._profile.kineto_activities, *scopes)
+
+    def add_metadata(self, key: str, json_value: str) -> None:
+        _autograd._add_metadata_json(key, json_value)
+
+    def pause(self) -> bool:
+        toggle = getattr(_autograd, "_toggle_collection_dynamic", None)
+        if toggle:
+            toggle(False, self._profile.kineto_activities)
+        return toggle is not None
+
+    def stop(self) -> None:
+        # A signal that arrives during this long call is handled as it returns, and a handler that raises
+        # would drop the result. Inside list.extend no handler runs until the result is stored.
+        self._results.extend(itertools.starmap(_autograd._disable_profiler, [()]))
+
+    def save(self, path: str) -> None:
+        """Fails silently: look for the file."""
+        if self._results:
+            self._results[0].save(path)
+
+    def release(self) -> None:
+        self._results.clear()
+
+    def detach(self) -> None:
+        """Take the profiler off this thread without touching Kineto, CUPTI or the events' memory."""
+        _autograd._disable_profiler_legacy(_torch._C._autograd._ProfilerDisableOptions(True, False))

@@ -1,0 +1,229 @@
+"""The window's state machine: armed, prepared, recording, closing. Only the job's threads drive it."""
+
+import os
+import statistics
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpuprof_agent.recorder import CannotRecordError, NotYetError, Recorder
+from gpuprof_agent.recovery import RecoveryWatch
+from gpuprof_agent.slot import PREPARE_AHEAD, SAVING, Claim, Slot
+from gpuprof_agent.steps import Steps
+from gpuprof_protos.agent_messages import WindowRequest
+from gpuprof_protos.files import remove
+from gpuprof_protos.manifest import RECORDING
+from gpuprof_protos.outcome import RAW_TRACE_NAME, Outcome
+
+_MANY_THREADS = "steps end on more than one thread, and the profiler follows only one"
+_RENUMBERED = "the job's step number went backwards"
+_LONGEST_WAIT_SECONDS = 5.0
+_MOST_BOUNDARIES_TO_CLOSE = 10
+_FEWEST_BASELINE_STEPS = 3
+
+
+@dataclass
+class _Run:
+    claim: Claim
+    request: WindowRequest
+    recorder: Recorder
+    thread: int
+    latest_step: int
+    prepare_seconds: float = 0.0
+    stall_seconds: float = 0.0
+    started_at_boundary: int | None = None
+    first_step: int | None = None
+    steps_recorded: int = 0
+    step_seconds: float | None = None
+    end_reason: str | None = None
+    """Set once no more steps are wanted; empty if all were recorded."""
+    attempts_to_close: int = 0
+    displaced: bool = False
+    """Another profiler has taken over what ours shared with it."""
+    closed: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def bound_to_other_thread(self) -> bool:
+        return self.started_at_boundary is not None and self.thread != threading.get_ident()
+
+
+class Window:
+    def __init__(self, steps: Steps, slot: Slot, make_recorder: Callable[[WindowRequest], Recorder]) -> None:
+        self._steps = steps
+        self._slot = slot
+        self._make_recorder = make_recorder
+        self._turn = threading.RLock()
+        self._run: _Run | None = None
+        self._recovery: RecoveryWatch | None = None
+        self._baseline: list[float] = []
+        self._undisturbed_since = 0
+        self._thread_state = threading.local()
+
+    @property
+    def is_open(self) -> bool:
+        return self._run is not None
+
+    def on_boundary(self) -> None:
+        with self._turn:
+            if self._recovery and (verdict := self._recovery.observe(self._steps.now())):
+                self._slot.report_recovery(verdict)
+                self._recovery = None
+            if self._run:
+                self._advance(self._run)
+            if not self._run:
+                self._prepare_if_due()
+            if not self._run and not self._recovery:
+                self._slot.stop_listening_if_free()
+
+    def interrupt(self, reason: str) -> None:
+        """End an open window now, from any thread, keeping what it has recorded where that is safe."""
+        run = self._run
+        if run is None:
+            return
+        if run.end_reason is None:
+            run.end_reason = reason
+        if run.bound_to_other_thread:
+            run.closed.wait(min(1 + 3 * self._steps.typical_seconds(), _LONGEST_WAIT_SECONDS))
+        if not self._turn.acquire(timeout=run.request.max_stall_seconds):
+            return
+        try:
+            if self._run is not run:
+                return
+            if run.bound_to_other_thread:
+                run.displaced = True
+                self._slot.fail(run.claim, f"{reason}, on another thread, and the trace could not be saved")
+            else:
+                self._close(run, can_wait=False)
+        except Exception:
+            # There may be no other chance, and a profiler left on this thread would crash the exit.
+            self._run = None
+            run.recorder.abandon()
+            raise
+        finally:
+            self._turn.release()
+
+    def abandon_in_child(self) -> None:
+        """After a fork. Takes no lock: its holder may not have been copied."""
+        run, self._run = self._run, None
+        if run and run.started_at_boundary is not None and not run.bound_to_other_thread:
+            run.recorder.abandon()
+
+    def _prepare_if_due(self) -> None:
+        claim = self._slot.claim
+        request = claim.request if claim else None
+        if not claim or not request or self._steps.number < request.first_step - PREPARE_AHEAD:
+            return
+        began = self._steps.now()
+        undisturbed = self._steps.durations(self._undisturbed_since, self._steps.count)
+        if len(undisturbed) >= min(_FEWEST_BASELINE_STEPS, len(self._baseline)):
+            self._baseline = undisturbed
+        self._recovery = None
+        remove(claim.staging / RAW_TRACE_NAME)
+        run = _Run(claim, request, self._make_recorder(request), threading.get_ident(), self._steps.number)
+        self._run = run
+        try:
+            run.recorder.prepare()
+        except CannotRecordError as error:
+            self._run = None
+            self._slot.fail(claim, str(error))
+        run.prepare_seconds = self._steps.now() - began
+
+    def _advance(self, run: _Run) -> None:
+        if run.end_reason is None:
+            run.end_reason = self._reason_to_skip(run)
+        if run.end_reason is None:
+            run.latest_step = self._steps.number
+            run.end_reason = self._start(run) if run.started_at_boundary is None else self._record(run)
+        if run.end_reason is not None and not run.bound_to_other_thread:
+            run.attempts_to_close += 1
+            self._close(run, can_wait=run.attempts_to_close < _MOST_BOUNDARIES_TO_CLOSE)
+
+    def _reason_to_skip(self, run: _Run) -> str | None:
+        if self._slot.claim is not run.claim:
+            return "the capture was called off"
+        if run.thread != threading.get_ident():
+            return _MANY_THREADS
+        return _RENUMBERED if self._steps.number <= run.latest_step else None
+
+    def _start(self, run: _Run) -> str | None:
+        self._slot.report_phase(run.claim, RECORDING, self._steps.count)
+        if threading.current_thread() is not threading.main_thread():
+            self._thread_state.farewell = getattr(self._thread_state, "farewell", None) or _Farewell(self)
+        run.started_at_boundary = self._steps.count
+        try:
+            run.recorder.start(self._steps.number)
+        except CannotRecordError as error:
+            run.started_at_boundary = None
+            return str(error)
+        return None
+
+    def _record(self, run: _Run) -> str | None:
+        run.recorder.mark(self._steps.number)
+        run.steps_recorded += 1
+        if run.first_step is None:
+            run.first_step = self._steps.number
+        more_wanted = run.steps_recorded < run.request.steps
+        return run.recorder.limit_reached(more_wanted=more_wanted) or (None if more_wanted else "")
+
+    def _close(self, run: _Run, *, can_wait: bool) -> None:
+        began = self._steps.now()
+        trace = run.claim.staging / RAW_TRACE_NAME
+        started_at = run.started_at_boundary
+        keep = started_at is not None and self._slot.claim is run.claim
+        error = run.end_reason or ""
+        if started_at is not None and run.step_seconds is None and run.steps_recorded:
+            recent = self._steps.durations(started_at, started_at + run.steps_recorded, most=1024)
+            run.step_seconds = statistics.median(recent)
+        self._slot.report_phase(run.claim, SAVING, started_at or 0)
+        try:
+            if run.displaced:
+                run.recorder.abandon()
+            else:
+                run.recorder.finish(trace if keep else None, can_wait=can_wait)
+        except NotYetError:
+            run.stall_seconds += self._steps.now() - began
+            self._slot.report_phase(run.claim, RECORDING, started_at or 0)
+            return
+        except CannotRecordError as lost:
+            keep, error = False, str(lost)
+        resumed_at = self._steps.now()
+        run.stall_seconds += resumed_at - began
+        self._undisturbed_since = self._steps.count + 1
+        if keep:
+            self._recovery = RecoveryWatch(run.claim.capture_id, self._baseline, resumed_at)
+        self._slot.conclude(run.claim, self._outcome(run, error, has_trace=keep))
+        self._run = None
+        run.closed.set()
+
+    def _outcome(self, run: _Run, error: str, *, has_trace: bool) -> Outcome:
+        recorded = run.steps_recorded if has_trace else 0
+        return Outcome(
+            run.claim.capture_id,
+            run.request.sequence,
+            error,
+            has_trace=has_trace,
+            steps_recorded=recorded,
+            first_step=run.first_step if recorded else None,
+            last_step=run.latest_step if recorded else None,
+            uses_gpu=run.recorder.uses_gpu,
+            prepare_seconds=run.prepare_seconds,
+            stall_seconds=run.stall_seconds,
+            step_seconds_before=statistics.median(self._baseline) if self._baseline else None,
+            step_seconds_during=run.step_seconds,
+        )
+
+    def close_if_on_this_thread(self, reason: str) -> None:
+        if self._run and self._run.thread == threading.get_ident():
+            self.interrupt(reason)
+
+
+class _Farewell:
+    """Kept in thread-local storage, which a thread clears as its last act: the last chance to stop."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._owner = (os.getpid(), threading.get_ident())
+
+    def __del__(self) -> None:
+        if self._owner == (os.getpid(), threading.get_ident()):
+            self._window.close_if_on_this_thread("the training thread ended")
