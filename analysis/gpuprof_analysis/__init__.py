@@ -1,0 +1,1 @@
+"""Files in, figures out. No sockets and no processes."""

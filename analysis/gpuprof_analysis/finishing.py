@@ -1,0 +1,47 @@
+"""Make the trace that users get from the one that a rank exported: valid, marked and compressed."""
+
+import json
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from isal import igzip
+
+from gpuprof_analysis.kineto_export import CHUNK_BYTES, KinetoExport, join_events
+from gpuprof_analysis.step_marks import StepMarks
+
+
+@dataclass(frozen=True)
+class TraceFacts:
+    """What was found in the file itself."""
+
+    rank: int | None
+    steps: list[int]
+    kernel_count: int
+    repaired_events: int
+
+
+def finish_trace(raw: BinaryIO, destination: BinaryIO, chunk_bytes: int = CHUNK_BYTES) -> TraceFacts:
+    """Raises FormatError if the export is not a whole trace."""
+    export = KinetoExport(raw, chunk_bytes)
+    marks = StepMarks()
+    kernel_count = 0
+    with igzip.IGzipFile(filename="", mode="wb", fileobj=destination, compresslevel=2) as out:
+        out.write(
+            b"{" + b"".join(_key(*item) + b"," for item in export.header.items()) + b'\n"traceEvents": ['
+        )
+        separator = b""
+        for batch in export.batches():
+            kernel_count += [event.cat for event in batch.events].count("kernel")
+            if texts := marks.take_from(batch):
+                out.write(separator + join_events(texts))
+                separator = b","
+        if texts := marks.events():
+            out.write(separator + join_events(texts))
+        out.write(b"\n]" + b"".join(b"," + _key(*item) for item in export.trailer.items()) + b"\n}\n")
+    distributed_info = (export.header | export.trailer).get("distributedInfo")
+    rank = distributed_info.get("rank") if isinstance(distributed_info, dict) else None
+    return TraceFacts(rank, marks.steps(), kernel_count, export.repaired_events)
+
+
+def _key(name: str, value: object) -> bytes:
+    return f"\n{json.dumps(name)}: {json.dumps(value)}".encode()

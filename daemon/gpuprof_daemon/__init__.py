@@ -1,0 +1,1 @@
+"""The node: discovery, the node service, the coordinator, stored captures and metrics."""

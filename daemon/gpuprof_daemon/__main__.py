@@ -1,0 +1,3 @@
+from gpuprof_daemon.main import main
+
+main()

@@ -1,0 +1,116 @@
+"""Follow one rank until its result is known."""
+
+import time
+from pathlib import Path
+
+import psutil
+
+from gpuprof_daemon.finisher.trace_job import FinishedTrace, TraceJob
+from gpuprof_daemon.finisher.verdict import judge_trace
+from gpuprof_daemon.page_reader import RankView
+from gpuprof_daemon.rank_progress import end_without_trace, observe
+from gpuprof_daemon.store import Assignment, trace_name
+from gpuprof_protos import outcome as outcome_format
+from gpuprof_protos.manifest import FAILED, RECORDING, Manifest, RankResult, patience_seconds
+from gpuprof_protos.outcome import Outcome
+from gpuprof_protos.units import format_seconds
+
+_RECOVERY_SLACK_SECONDS = 0.5
+_LONGEST_RECOVERY_SECONDS = 10.0
+
+
+class Follower:
+    def __init__(self, manifest: Manifest, directory: Path, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.job: TraceJob | None = None
+        self._capture_id = manifest.capture_id
+        self._options = manifest.options
+        self._directory = directory
+        self._progress: tuple[int, str] | None = None
+        self._progress_at = time.monotonic()
+        self._outcome: Outcome | None = None
+        self._outcome_at = 0.0
+        self._trace: FinishedTrace | str | None = None
+
+    def advance(self, result: RankResult, *, may_start_job: bool) -> None:
+        """Fills in the result, and gives it a final state when there is nothing more to wait for."""
+        view, outcome = observe(self._capture_id, self.assignment)
+        if view and (progress := (view.boundaries, view.window.phase)) != self._progress:
+            self._progress, self._progress_at = progress, time.monotonic()
+        if outcome and not self._outcome:
+            self._outcome, self._outcome_at = outcome, time.monotonic()
+        if self._outcome:
+            self._collect(result, self._outcome, view, may_start_job)
+        elif reason := self._reason_to_give_up(view):
+            end_without_trace(result, FAILED, reason)
+
+    def stop(self) -> None:
+        if self.job:
+            self.job.stop()
+            self.job = None
+
+    def _collect(
+        self, result: RankResult, outcome: Outcome, view: RankView | None, may_start_job: bool
+    ) -> None:
+        result.prepare_seconds, result.stall_seconds = outcome.prepare_seconds, outcome.stall_seconds
+        result.step_seconds_before = outcome.step_seconds_before
+        result.step_seconds_during = outcome.step_seconds_during
+        if outcome.version != outcome_format.VERSION:
+            self._trace = f"its agent's report has version {outcome.version}; upgrade gpuprof"
+        elif not outcome.has_trace:
+            self._trace = outcome.error
+        elif self.job and self.job.answer.poll():
+            self._trace, self.job = self.job.result(), None
+        elif self._trace is None and not self.job and may_start_job:
+            raw = Path(self.assignment.staging) / outcome_format.RAW_TRACE_NAME
+            self.job = TraceJob(raw, self._directory / trace_name(result.rank))
+        if isinstance(self._trace, str):
+            end_without_trace(result, FAILED, self._trace)
+        elif self._trace and not self._awaits_recovery(result, outcome, view):
+            judge_trace(result, outcome, self._trace)
+
+    def _awaits_recovery(self, result: RankResult, outcome: Outcome, view: RankView | None) -> bool:
+        if view is None:
+            return False
+        recovery = view.window.recovery
+        if recovery and recovery.capture_id == self._capture_id:
+            result.step_seconds_after, result.recovered = recovery.step_seconds, recovery.recovered
+            return False
+        if view.pid is None or view.window.capture_id not in ("", self._capture_id):
+            return False
+        step = max(outcome.step_seconds_before or 0, outcome.step_seconds_during or 0)
+        # The first step after the window also waits for slower ranks to save their traces.
+        pause = _RECOVERY_SLACK_SECONDS + (outcome.stall_seconds or 0) + 2 * step
+        now = time.monotonic()
+        return (
+            now - self._progress_at < pause and now - self._outcome_at < _LONGEST_RECOVERY_SECONDS + 3 * pause
+        )
+
+    def _reason_to_give_up(self, view: RankView | None) -> str:
+        if view.pid is None if view else _is_gone(self.assignment.pid):
+            return "the process died before it saved a trace"
+        if view and view.stats.off_reason:
+            return f"its agent is off: {view.stats.off_reason}"
+        if view and view.window.capture_id != self._capture_id:
+            return "the request expired before the rank was given its steps"
+        waited = time.monotonic() - self._progress_at
+        patience = patience_seconds(self._options.timeout_seconds, view.stats.step_seconds if view else 0)
+        if view and view.window.phase == "saving":
+            too_long = waited > patience + self._options.max_stall_seconds
+            return f"it was still saving its trace after {format_seconds(waited)}" if too_long else ""
+        if waited <= patience:
+            return ""
+        if view is None:
+            return f"its page has been missing or unreadable for {format_seconds(waited)}"
+        where = "in the window" if view.window.phase == RECORDING else "before the window"
+        return (
+            f"it stopped stepping {where}: no step for {format_seconds(patience)} after step {view.step}; "
+            "if it is only slow, raise --timeout"
+        )
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        return pid > 0 and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)

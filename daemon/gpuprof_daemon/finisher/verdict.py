@@ -1,0 +1,51 @@
+"""Judge a rank by its trace, and a capture by its ranks."""
+
+from gpuprof_daemon.finisher.trace_job import FinishedTrace
+from gpuprof_protos.manifest import COMPLETE, FAILED, TRUNCATED, Manifest, RankResult
+from gpuprof_protos.outcome import Outcome
+from gpuprof_protos.ranks import name_ranks
+from gpuprof_protos.units import format_seconds
+
+
+def judge_trace(result: RankResult, outcome: Outcome, trace: FinishedTrace) -> None:
+    """A trace that fails a check is kept, since its other events may still be of use."""
+    steps = trace.facts.steps
+    result.trace, result.trace_bytes, result.trace_sha256 = trace.path.name, trace.size, trace.sha256
+    result.steps_recorded, result.kernel_count = len(steps), trace.facts.kernel_count
+    result.first_step, result.last_step = (steps[0], steps[-1]) if steps else (None, None)
+    marked = (result.steps_recorded, result.first_step, result.last_step)
+    if trace.facts.rank != result.rank:
+        result.state, result.error = FAILED, f"the trace's distributedInfo gives rank {trace.facts.rank}"
+    elif marked != (outcome.steps_recorded, outcome.first_step, outcome.last_step):
+        result.state = FAILED
+        result.error = f"the trace marks {len(steps)} steps, but the rank recorded {outcome.steps_recorded}"
+    elif outcome.uses_gpu and steps and not trace.facts.kernel_count:
+        result.state = FAILED
+        result.error = (
+            "it uses a GPU but the trace has no kernels; CUPTI may be missing, or held by another tool"
+        )
+    elif outcome.error or len(steps) != result.steps:
+        result.state = TRUNCATED
+        result.error = f"stopped after {len(steps)} of {result.steps} steps: {outcome.error}"
+    else:
+        result.state = COMPLETE
+
+
+def add_warnings(manifest: Manifest) -> None:
+    marked = [result for result in manifest.ranks if result.usable and result.first_step is not None]
+    if manifest.aligned and len({result.first_step for result in marked}) > 1:
+        manifest.aligned = False
+        manifest.warnings.append("the ranks began at different steps, although they were given the same one")
+    if slow := [result for result in manifest.ranks if result.recovered is False]:
+        worst = max(
+            slow, key=lambda result: (result.step_seconds_after or 0) / (result.step_seconds_before or 1)
+        )
+        after, before = (
+            format_seconds(value or 0) for value in (worst.step_seconds_after, worst.step_seconds_before)
+        )
+        stays_attached = worst.kernel_count and not manifest.options.cupti_teardown
+        manifest.warnings.append(
+            f"the job did not recover on {name_ranks(result.rank for result in slow)}: "
+            f"steps took {after} after the window and {before} before it"
+            + ("; CUPTI stays attached unless a capture is given --cupti-teardown" if stays_attached else "")
+        )

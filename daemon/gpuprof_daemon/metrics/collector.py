@@ -1,0 +1,55 @@
+"""Gather all sources for a scrape. One that fails is counted, and the others still answer."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from gpuprof_daemon import discovery
+from gpuprof_daemon.error_log import ErrorLog
+from gpuprof_daemon.metrics import captures, processes, ranks
+from gpuprof_daemon.metrics.snapshot import User
+from gpuprof_protos import __version__
+from gpuprof_protos.errors import GpuprofError
+
+_SOURCES = (ranks.collect, processes.collect, captures.collect)
+
+
+class NodeCollector(Collector):
+    def __init__(self, runtime_dirs: list[Path], errors: ErrorLog, *, all_users: bool = False) -> None:
+        self._runtime_dirs = runtime_dirs
+        self._errors = errors
+        self._all_users = all_users
+
+    def collect(self) -> Iterator[Metric]:
+        users = self._users()
+        for source in _SOURCES:
+            try:
+                yield from source(users)
+            except Exception as error:
+                self._errors.note("metrics", f"{source.__module__} failed: {error!r}")
+        build = Metric("gpuprof_daemon_build_info", "The daemon's version.", "gauge")
+        build.add_sample(build.name, {"version": __version__}, 1)
+        errors = Metric("gpuprof_daemon_errors", "Errors in the daemon, by where they arose.", "counter")
+        for kind, count in self._errors.counts().items():
+            errors.add_sample(f"{errors.name}_total", {"kind": kind}, count)
+        yield from (build, errors)
+
+    def _users(self) -> list[User]:
+        try:
+            own = discovery.own_runtime_dirs(self._runtime_dirs)
+        except GpuprofError as error:
+            self._errors.note("discovery", str(error))
+            own = []
+        if not self._all_users:
+            return [self._user({}, own)]
+        by_user = discovery.runtime_dirs_by_user() | {discovery.user_name(os.geteuid()): own}
+        return [self._user({"user": name}, directories) for name, directories in sorted(by_user.items())]
+
+    def _user(self, labels: dict[str, str], directories: list[Path]) -> User:
+        found = discovery.scan(directories)
+        for warning in found.warnings:
+            self._errors.note("discovery", warning)
+        return User(labels, directories, found.ranks)

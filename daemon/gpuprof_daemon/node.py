@@ -1,0 +1,134 @@
+"""The node service: one user's ranks and captures on this machine. gpuprofd and the client both run it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from gpuprof_daemon import discovery
+from gpuprof_daemon.finisher.launcher import Launcher
+from gpuprof_daemon.page_reader import RankView
+from gpuprof_daemon.rank_progress import show_live_progress
+from gpuprof_daemon.retention import Retention, enforce
+from gpuprof_daemon.store import Store, encode_manifest, trace_name
+from gpuprof_protos import page_files
+from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, describe
+from gpuprof_protos.v1 import node_pb2 as pb
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Node(Protocol):
+    """The calls of node.proto, whether they go over gRPC or not."""
+
+    def list_ranks(self, request: pb.ListRanksRequest) -> pb.ListRanksResponse: ...
+    def reserve(self, request: pb.ReserveRequest) -> pb.ProgressResponse: ...
+    def arm(self, request: pb.ArmRequest) -> pb.ProgressResponse: ...
+    def get_capture(self, request: pb.CaptureRequest) -> pb.Capture: ...
+    def cancel(self, request: pb.CaptureRequest) -> pb.Capture: ...
+    def list_captures(self, request: pb.ListCapturesRequest) -> pb.ListCapturesResponse: ...
+    def read_trace(self, request: pb.ReadTraceRequest) -> Iterator[pb.Chunk]: ...
+
+
+class NodeService:
+    """Holds no state of its own. Calls that talk to agents import gRPC late, which keeps `list` quick."""
+
+    def __init__(self, runtime_dirs: list[Path], data_dir: Path, retention: Retention) -> None:
+        self._runtime_dirs = runtime_dirs
+        self._store = Store(data_dir)
+        self._retention = retention
+        self._finishers = Launcher(self._store, runtime_dirs[0], retention)
+
+    def list_ranks(self, request: pb.ListRanksRequest) -> pb.ListRanksResponse:
+        self._sweep()
+        found = self._scan()
+        return pb.ListRanksResponse(ranks=map(_describe, found.ranks), warnings=found.warnings)
+
+    def reserve(self, request: pb.ReserveRequest) -> pb.ProgressResponse:
+        from gpuprof_daemon import arming
+
+        progress = arming.reserve(request, self._scan().ranks, self._store)
+        self._finishers.ensure_running(request.capture_id)
+        return progress
+
+    def arm(self, request: pb.ArmRequest) -> pb.ProgressResponse:
+        from gpuprof_daemon import arming
+
+        return arming.arm(request, self._store)
+
+    def cancel(self, request: pb.CaptureRequest) -> pb.Capture:
+        from gpuprof_daemon import arming
+
+        arming.cancel(request.capture_id, self._store)
+        return self.get_capture(request)
+
+    def get_capture(self, request: pb.CaptureRequest) -> pb.Capture:
+        record = self._store.read(request.capture_id)
+        manifest = record.manifest
+        if not manifest.finished:
+            self._finishers.ensure_running(manifest.capture_id)
+            for result in manifest.ranks:
+                if not result.finished and (assignment := record.assignments.get(result.rank)):
+                    show_live_progress(result, manifest.capture_id, assignment)
+        return pb.Capture(
+            capture_id=manifest.capture_id,
+            state=manifest.state,
+            directory=str(self._store.directory(manifest.capture_id)),
+            manifest_json=encode_manifest(manifest).decode(),
+        )
+
+    def list_captures(self, request: pb.ListCapturesRequest) -> pb.ListCapturesResponse:
+        response = pb.ListCapturesResponse()
+        for capture_id in self._store.capture_ids():
+            try:
+                response.captures.append(self.get_capture(pb.CaptureRequest(capture_id=capture_id)))
+            except NotFoundError:
+                continue
+            except GpuprofError as error:
+                response.warnings.append(str(error))
+        return response
+
+    def read_trace(self, request: pb.ReadTraceRequest) -> Iterator[pb.Chunk]:
+        path = self._store.directory(request.capture_id) / trace_name(request.rank)
+        self._store.read_manifest(request.capture_id)
+        try:
+            with path.open("rb") as trace:
+                while data := trace.read(_CHUNK_BYTES):
+                    yield pb.Chunk(data=data)
+        except OSError as error:
+            raise NotFoundError(f"cannot read {path}: {describe(error)}") from error
+
+    def tidy(self) -> None:
+        """Clear away dead ranks and old captures, and resume captures whose finisher has died."""
+        self._sweep()
+        for capture_id in self._store.capture_ids():
+            with contextlib.suppress(NotFoundError, FormatError):
+                if not self._store.read_manifest(capture_id).finished:
+                    self._finishers.ensure_running(capture_id)
+        enforce(self._retention, self._store)
+
+    def _scan(self) -> discovery.Scan:
+        return discovery.scan(discovery.own_runtime_dirs(self._runtime_dirs))
+
+    def _sweep(self) -> None:
+        for directory in discovery.own_runtime_dirs(self._runtime_dirs):
+            page_files.sweep(directory)
+
+
+def _describe(view: RankView) -> pb.Rank:
+    identity = view.identity
+    return pb.Rank(
+        job_id=view.job_id,
+        attempt=identity.attempt,
+        rank=identity.rank,
+        world_size=identity.world_size,
+        host=identity.host,
+        pid=view.pid or identity.pid,
+        step=view.step,
+        state=view.state,
+        step_seconds=view.stats.step_seconds,
+        last_step_at=view.last_step_at or 0,
+        has_process_group=identity.has_process_group,
+        capture_id=view.window.capture_id,
+        error=view.stats.off_reason,
+    )

@@ -1,0 +1,46 @@
+"""What a rank has made of its part in a capture so far, from its page and its staging directory."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+from gpuprof_daemon.page_reader import RankView, read_page
+from gpuprof_daemon.store import Assignment
+from gpuprof_protos import outcome as outcome_format
+from gpuprof_protos.errors import FormatError
+from gpuprof_protos.files import read_small
+from gpuprof_protos.manifest import ARMED, PENDING, RECORDING, RankResult
+from gpuprof_protos.outcome import Outcome
+
+
+def observe(capture_id: str, assignment: Assignment) -> tuple[RankView | None, Outcome | None]:
+    """The page is read first: a rank writes its outcome before its page lets go of the capture."""
+    view = None
+    with contextlib.suppress(OSError, FormatError):
+        view = read_page(Path(assignment.page), even_if_dead=True)
+    outcome = view.window.outcome if view else None
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        text = read_small(Path(assignment.staging) / outcome_format.OUTCOME_NAME)
+        outcome = msgspec.json.decode(text, type=Outcome)
+    is_ours = outcome and (outcome.capture_id, outcome.sequence) == (capture_id, assignment.sequence)
+    return view, outcome if is_ours else None
+
+
+def show_live_progress(result: RankResult, capture_id: str, assignment: Assignment) -> None:
+    view, outcome = observe(capture_id, assignment)
+    if outcome and outcome.has_trace:
+        result.state, result.steps_recorded = PENDING, outcome.steps_recorded
+    elif view and view.window.capture_id == capture_id and view.window.phase != ARMED:
+        result.state = RECORDING if view.window.phase == RECORDING else PENDING
+        result.steps_recorded = min(view.boundaries - view.window.started_at_boundary, result.steps)
+
+
+def end_without_trace(result: RankResult, state: str, error: str) -> None:
+    result.state, result.error = state, error
+    result.steps_recorded, result.first_step, result.last_step = 0, None, None
+
+
+def poll_interval(waited_seconds: float) -> float:
+    """Prompt for a short capture, cheap for a long one."""
+    return min(0.03 + waited_seconds / 200, 0.5)
