@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := protos agent analysis daemon client
+export PATH := $(PATH):$(CURDIR)/.venv/tools/usr/bin
+
+.PHONY: demo test test-packaging lint format bench protos clean
+
+demo: .venv/.base
+	$(BIN)/gpuprof-ctl demo
+
+test: .venv/.dev .venv/.tools
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging"
+
+test-packaging: .venv/.dev
+	$(BIN)/pytest -m packaging
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate_protos.py --check
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# An installed package has its bytecode, so the benchmarks of start-up need it too.
+bench: .venv/.dev
+	$(BIN)/python -m compileall -q $(SOURCES)
+	$(BIN)/python -m benchmarks $(ONLY)
+
+protos: .venv/.dev
+	$(BIN)/python tools/generate_protos.py
+
+clean:
+	rm -rf .venv dist gpuprof-captures
+
+.venv/.base: pyproject.toml constraints.txt agent/gpuprof_agent.pth
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0 numpy
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(PIP) --editable ".[dev]"
+	touch $@
+
+# Unpacks Debian's Prometheus, which needs no root. Where that fails, its tests skip and say so.
+.venv/.tools: .venv/.base
+	-command -v promtool >/dev/null || (mkdir -p .venv/tools && cd .venv/tools \
+		&& apt-get download prometheus && for deb in *.deb; do dpkg -x "$$deb" .; done)
+	touch $@

@@ -1,0 +1,3 @@
+from gpuprof_client.cli import main
+
+main()

@@ -1,0 +1,141 @@
+"""Show a capture: live while it runs, and its result at the end."""
+
+import sys
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from gpuprof_client import terminal
+from gpuprof_client.results import Capture
+from gpuprof_protos.manifest import ARMED, FAILED, PARTIAL, PENDING, RankResult
+from gpuprof_protos.ranks import name_ranks
+from gpuprof_protos.units import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+EXIT_CODES = {PARTIAL: 3, FAILED: 1}
+_MOST_BARS = 16
+_REMINDER_SECONDS = 10.0
+
+
+class LiveProgress:
+    """A bar for each rank on a terminal; elsewhere, a line whenever something changes."""
+
+    def __init__(self) -> None:
+        self.latest: Capture | None = None
+        self._bars: Progress | None = None
+        self._tasks: dict[int, TaskID] = {}
+        self._states: list[str] = []
+        self._printed_at = 0.0
+
+    def __enter__(self) -> "LiveProgress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars:
+            self._bars.stop()
+
+    def __call__(self, capture: Capture) -> None:
+        self.latest = capture
+        if capture.finished:
+            return
+        if sys.stderr.isatty() and len(capture.ranks) <= _MOST_BARS:
+            self._draw_bars(capture)
+        else:
+            self._print_changes(capture)
+
+    def _draw_bars(self, capture: Capture) -> None:
+        if self._bars is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+            columns = (
+                "{task.description}",
+                BarColumn(bar_width=24),
+                MofNCompleteColumn(),
+                "{task.fields[doing]}",
+            )
+            self._bars = Progress(
+                *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+            )
+            for result in capture.ranks:
+                self._tasks[result.rank] = self._bars.add_task(f"rank {result.rank}", doing="")
+            self._bars.start()
+        for result in capture.ranks:
+            task = self._tasks[result.rank]
+            self._bars.update(task, completed=result.steps_recorded, total=result.steps, doing=_doing(result))
+
+    def _print_changes(self, capture: Capture) -> None:
+        states = [result.state for result in capture.ranks]
+        if states == self._states and time.monotonic() - self._printed_at < _REMINDER_SECONDS:
+            return
+        self._states, self._printed_at = states, time.monotonic()
+        groups = defaultdict(list)
+        for result in capture.ranks:
+            counted = f" {result.steps_recorded}/{result.steps}" if result.state == "recording" else ""
+            groups[_doing(result) + counted].append(result.rank)
+        terminal.note("; ".join(f"{name_ranks(ranks)}: {doing}" for doing, ranks in groups.items()))
+
+
+def _doing(result: RankResult) -> str:
+    if result.state == ARMED:
+        return f"waiting for step {result.first_step}" if result.first_step else "waiting for a step"
+    return "saving and checking" if result.state == PENDING else result.state
+
+
+def show_result(capture: Capture, *, as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(to_json(capture))
+    else:
+        _print_result(capture)
+    for warning in capture.warnings:
+        terminal.warn(warning)
+
+
+def to_json(capture: Capture) -> dict[str, object]:
+    failure = {"error": "; ".join(_problems(capture))} if capture.state == FAILED else {}
+    return asdict(capture) | failure
+
+
+def _print_result(capture: Capture) -> None:
+    terminal.say(f"Capture {capture.capture_id} of job {capture.job_id}: {capture.state}")
+    headings = ("RANK", "STATE", "STEPS", "STALL", "STEP BEFORE", "DURING", "AFTER", "TRACE")
+    terminal.print_table(headings, map(_row, capture.ranks), state_column=1)
+    for problem in _problems(capture):
+        terminal.say(problem)
+    if any(result.trace for result in capture.ranks):
+        terminal.say(f"Traces are in {capture.directory} (open them at https://ui.perfetto.dev)")
+    elif not capture.finished:
+        terminal.say(f"It goes on without you. Get it with: gpuprof-ctl fetch {capture.capture_id}")
+
+
+def _row(result: RankResult) -> list[object]:
+    steps = f"{result.first_step}-{result.last_step}" if result.first_step is not None else None
+    times = (
+        result.stall_seconds,
+        result.step_seconds_before,
+        result.step_seconds_during,
+        result.step_seconds_after,
+    )
+    trace = (
+        f"{result.trace.rpartition('/')[2]} ({format_bytes(result.trace_bytes or 0)})"
+        if result.trace
+        else None
+    )
+    return [
+        result.rank,
+        result.state,
+        steps,
+        *(format_seconds(time) if time else None for time in times),
+        trace,
+    ]
+
+
+def _problems(capture: Capture) -> list[str]:
+    ranks_by_error = defaultdict(list)
+    for result in capture.ranks:
+        if result.error:
+            ranks_by_error[result.error].append(result.rank)
+    return [f"{name_ranks(ranks)}: {error}" for error, ranks in ranks_by_error.items()]

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from gpuprof_client import terminal
+from gpuprof_client.capture_view import show_result
+from gpuprof_client.client import Client
+from gpuprof_client.commands.options import Job, Json, complete_capture_id
+from gpuprof_protos.errors import NotFoundError, UsageError
+from gpuprof_protos.manifest import CANCELLED
+
+
+def command(
+    capture_id: Annotated[
+        str | None, typer.Argument(help="By default, the one under way.", autocompletion=complete_capture_id)
+    ] = None,
+    job: Job = None,
+    as_json: Json = False,
+) -> None:
+    """Call off a capture. Traces that are already saved are kept.
+
+    \b
+    gpuprof-ctl cancel
+    """
+    with Client() as client:
+        capture = client.cancel(capture_id or _only_one_under_way(client, job))
+    if not any(result.state == CANCELLED for result in capture.ranks):
+        terminal.note("its ranks had already finished, so nothing was cancelled")
+    show_result(capture, as_json=as_json)
+
+
+def _only_one_under_way(client: Client, job: str | None) -> str:
+    under_way = [capture.capture_id for capture in client.captures(job) if not capture.finished]
+    if not under_way:
+        raise NotFoundError("no capture is under way; `gpuprof-ctl captures` lists the finished ones")
+    if len(under_way) > 1:
+        raise UsageError(f"{len(under_way)} captures are under way; name one of: {', '.join(under_way)}")
+    return under_way[0]

@@ -1,0 +1,39 @@
+import time
+
+from gpuprof_client import terminal
+from gpuprof_client.capture_view import to_json
+from gpuprof_client.client import Client
+from gpuprof_client.commands.options import Job, Json
+from gpuprof_client.results import Capture
+from gpuprof_protos.ranks import format_ranks
+from gpuprof_protos.units import format_bytes
+
+
+def command(job: Job = None, as_json: Json = False) -> None:
+    """List stored captures and those under way, oldest first.
+
+    \b
+    gpuprof-ctl captures --job llama
+    """
+    with Client() as client:
+        captures = client.captures(job)
+    if as_json:
+        terminal.print_json({"captures": [to_json(capture) for capture in captures]})
+    elif captures:
+        headings = ("CAPTURE", "TAKEN", "JOB", "STATE", "RANKS", "STEPS", "SIZE")
+        terminal.print_table(headings, map(_row, captures), state_column=3)
+    if not captures:
+        terminal.note("there are no captures; take one with `gpuprof-ctl capture --steps 20`")
+
+
+def _row(capture: Capture) -> list[object]:
+    spans = {f"{result.first_step}-{result.last_step}" for result in capture.ranks if result.first_step}
+    return [
+        capture.capture_id,
+        time.strftime("%b %d %H:%M", time.localtime(capture.created_at)),
+        capture.job_id,
+        capture.state,
+        format_ranks(result.rank for result in capture.ranks),
+        "various" if len(spans) > 1 else next(iter(spans), None),
+        format_bytes(sum(result.trace_bytes or 0 for result in capture.ranks)),
+    ]

@@ -1,0 +1,27 @@
+from dataclasses import asdict
+
+import typer
+
+from gpuprof_client import checks, terminal
+from gpuprof_client.commands.options import Job, Json
+
+
+def command(job: Job = None, as_json: Json = False) -> None:
+    """Explain why a job is not found, and what to type.
+
+    Exits with 1 only if gpuprof itself could not work here.
+
+    \b
+    gpuprof-ctl doctor
+    """
+    results = checks.run_all(job)
+    if as_json:
+        terminal.print_json({"checks": [asdict(check) for check in results]})
+    else:
+        rows = []
+        for check in results:
+            rows.append((check.status, check.finding))
+            if check.advice:
+                rows.append(("", f"  {check.advice}"))
+        terminal.print_table(("", ""), rows, state_column=0)
+    raise typer.Exit(int(any(check.status == checks.PROBLEM for check in results)))

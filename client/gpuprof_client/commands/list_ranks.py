@@ -1,0 +1,42 @@
+import time
+from dataclasses import asdict
+
+from gpuprof_client import terminal
+from gpuprof_client.client import Client
+from gpuprof_client.commands.options import Job, Json
+from gpuprof_client.results import RankInfo
+from gpuprof_daemon.planning import NO_JOB
+from gpuprof_protos.units import format_seconds
+
+
+def command(job: Job = None, as_json: Json = False) -> None:
+    """List the live ranks on this node.
+
+    \b
+    gpuprof-ctl list
+    """
+    with Client() as client:
+        ranks = client.list_ranks(job)
+    if as_json:
+        terminal.print_json({"ranks": [asdict(rank) for rank in ranks]})
+    elif ranks:
+        headings = ("JOB", "RANK", "HOST", "PID", "STEP", "STEP TIME", "LAST STEP", "STATE")
+        terminal.print_table(headings, map(_row, ranks), state_column=7)
+    if not ranks:
+        terminal.note(NO_JOB if job is None else f"there is no job {job}; leave out --job to see all jobs")
+    for rank in ranks:
+        if rank.error:
+            terminal.warn(f"the agent in rank {rank.rank} of {rank.job_id} is off: {rank.error}")
+
+
+def _row(rank: RankInfo) -> list[object]:
+    return [
+        rank.job_id,
+        f"{rank.rank} of {rank.world_size}",
+        rank.host,
+        rank.pid,
+        rank.step,
+        format_seconds(rank.step_seconds) if rank.step_seconds else None,
+        f"{max(0.0, time.time() - rank.last_step_at):.1f} s ago" if rank.last_step_at else None,
+        rank.state,
+    ]

@@ -1,0 +1,58 @@
+"""What the client returns. `--json` prints these same fields."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpuprof_daemon.coordinator import Part, merge
+from gpuprof_protos.manifest import Manifest
+from gpuprof_protos.v1 import node_pb2
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    job_id: str
+    attempt: int
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    step: int
+    state: str
+    step_seconds: float | None
+    last_step_at: float | None
+    capture_id: str | None
+    error: str | None
+
+
+@dataclass
+class Capture(Manifest):
+    """A manifest with its place. Each rank's `trace` is an absolute path."""
+
+    directory: str = ""
+
+
+def rank_info(rank: node_pb2.Rank) -> RankInfo:
+    return RankInfo(
+        job_id=rank.job_id,
+        attempt=rank.attempt,
+        rank=rank.rank,
+        world_size=rank.world_size,
+        host=rank.host,
+        pid=rank.pid,
+        step=rank.step,
+        state=rank.state,
+        step_seconds=rank.step_seconds or None,
+        last_step_at=rank.last_step_at or None,
+        capture_id=rank.capture_id or None,
+        error=rank.error or None,
+    )
+
+
+def located(parts: list[Part], copy: Path | None = None) -> Capture:
+    directories = {result.rank: copy or part.directory for part in parts for result in part.manifest.ranks}
+    capture = Capture(**vars(merge(parts)), directory=str(copy or parts[0].directory))
+    capture.ranks = [
+        replace(result, trace=str(directories[result.rank] / result.trace)) if result.trace else result
+        for result in capture.ranks
+    ]
+    return capture
