@@ -110,8 +110,6 @@ class AgentServer:
         failure.guarded(self._heartbeat)()
 
     def _accept(self) -> asyncio.Protocol:
-        if len(self._connections) >= _MOST_CONNECTIONS:
-            min(self._connections, key=lambda connection: connection.active_at).drop()
         self._grpc = self._grpc or Server([self._service], codec=Codec())
         return _Connection(self._grpc._protocol_factory(), self._connections)
 
@@ -138,6 +136,8 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
         self.socket = transport.get_extra_info("socket")
+        if len(self._connections) >= _MOST_CONNECTIONS:
+            min(self._connections, key=lambda connection: connection.active_at).drop()
         self._connections.add(self)
         self._protocol.connection_made(transport)
 

@@ -1,6 +1,5 @@
 """The window's state machine: armed, prepared, recording, closing. Only the job's threads drive it."""
 
-import os
 import statistics
 import threading
 from collections.abc import Callable
@@ -28,6 +27,7 @@ class _Run:
     request: WindowRequest
     recorder: Recorder
     thread: int
+    """The kernel's id: Python reuses its own as soon as a thread ends."""
     latest_step: int
     prepare_seconds: float = 0.0
     stall_seconds: float = 0.0
@@ -44,7 +44,7 @@ class _Run:
 
     @property
     def bound_to_other_thread(self) -> bool:
-        return self.started_at_boundary is not None and self.thread != threading.get_ident()
+        return self.started_at_boundary is not None and self.thread != threading.get_native_id()
 
 
 class Window:
@@ -105,7 +105,7 @@ class Window:
     def abandon_in_child(self) -> None:
         """After a fork. Takes no lock: its holder may not have been copied."""
         run, self._run = self._run, None
-        if run and run.started_at_boundary is not None and not run.bound_to_other_thread:
+        if run and run.started_at_boundary is not None:
             run.recorder.abandon()
 
     def _prepare_if_due(self) -> None:
@@ -119,7 +119,9 @@ class Window:
             self._baseline = undisturbed
         self._recovery = None
         remove(claim.staging / RAW_TRACE_NAME)
-        run = _Run(claim, request, self._make_recorder(request), threading.get_ident(), self._steps.number)
+        run = _Run(
+            claim, request, self._make_recorder(request), threading.get_native_id(), self._steps.number
+        )
         self._run = run
         try:
             run.recorder.prepare()
@@ -141,7 +143,7 @@ class Window:
     def _reason_to_skip(self, run: _Run) -> str | None:
         if self._slot.claim is not run.claim:
             return "the capture was called off"
-        if run.thread != threading.get_ident():
+        if run.thread != threading.get_native_id():
             return _MANY_THREADS
         return _RENUMBERED if self._steps.number <= run.latest_step else None
 
@@ -213,7 +215,7 @@ class Window:
         )
 
     def close_if_on_this_thread(self, reason: str) -> None:
-        if self._run and self._run.thread == threading.get_ident():
+        if self._run and self._run.thread == threading.get_native_id():
             self.interrupt(reason)
 
 
@@ -222,8 +224,9 @@ class _Farewell:
 
     def __init__(self, window: Window) -> None:
         self._window = window
-        self._owner = (os.getpid(), threading.get_ident())
+        self._owner = threading.get_native_id()
 
     def __del__(self) -> None:
-        if self._owner == (os.getpid(), threading.get_ident()):
+        # A fork clears the other threads' storage too, in the child.
+        if self._owner == threading.get_native_id():
             self._window.close_if_on_this_thread("the training thread ended")

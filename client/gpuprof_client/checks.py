@@ -169,6 +169,8 @@ def _why_unlisted(process: psutil.Process, maps: str) -> tuple[str, str]:
         return "has another runtime directory", f"To see it, type: {setting}"
     if page.LIVE_NAME in maps:
         return "its agent's page is not here", "It may be in a container: mount the runtime directory there."
+    if target := environment.get("GPUPROF_STEP_ON"):
+        return f"{target} has not returned yet", "If it should have, check the name given to --step-on."
     return (
         "its agent has not started",
         "That takes init_process_group or an optimizer step; with neither, launch it with --step-on. "

@@ -126,6 +126,7 @@ class TorchRecorder:
     def _stop(self, *, keep: bool, can_wait: bool) -> None:
         open_ranges.end()
         if not self._collectives.wait_briefly():
+            self._collectives.unwatch()
             self._paused = self._paused or (can_wait and self._kineto.pause())
             if can_wait and self._paused:
                 raise NotYetError

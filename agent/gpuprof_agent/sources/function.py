@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _target = ""
+_settled = False
 
 
 def follow(target: str) -> None:
@@ -22,23 +23,31 @@ def follow(target: str) -> None:
     _target = target
     module_name, _, path = target.strip().partition(":")
     attributes = path.split(".")
-    after_import("torch", _turn_other_sources_off)
     if module_name != "__main__":
         after_import(module_name, lambda module: _wrap(module, attributes))
     if _may_be_main_script(module_name) and sys.gettrace() is None:
         _ScriptWatch(attributes).begin()
 
 
-def _turn_other_sources_off(_: object) -> None:
-    from gpuprof_agent.sources import selection
-
-    selection.choose(selection.FUNCTION)
+def warn_if_not_found() -> None:
+    """For when an optimizer steps. A misspelt name must not leave a week-long job without boundaries."""
+    if _target:
+        _settle("it has not been imported or defined")
 
 
 def _wrap(module: object, attributes: list[str]) -> None:
     from gpuprof_agent.sources.wrapping import wrap_function
 
-    wrap_function(module, attributes, _target)
+    _settle(wrap_function(module, attributes))
+
+
+def _settle(problem: str) -> None:
+    global _settled
+    if problem and not _settled:
+        from gpuprof_agent.failure import log
+
+        log.warning("gpuprof: --step-on %s: %s; optimizer steps, if any, count instead", _target, problem)
+    _settled = True
 
 
 def _may_be_main_script(module_name: str) -> bool:

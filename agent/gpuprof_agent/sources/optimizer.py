@@ -9,7 +9,7 @@ from types import FrameType
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpuprof_agent import failure, lifecycle, torch_private
-from gpuprof_agent.sources import selection
+from gpuprof_agent.sources import function, selection
 
 # Another optimizer takes over after this many of its steps without one of the followed optimizer.
 _STEPS_TO_TAKE_OVER = 8
@@ -62,6 +62,7 @@ def _consider(optimizer: object) -> None:
     # A wrapper such as ZeRO still has work to do when the optimizer inside it is done.
     if _is_nested_step():
         return
+    function.warn_if_not_found()
     end_step = agent.steps.boundary
 
     def end_outermost_step() -> None:

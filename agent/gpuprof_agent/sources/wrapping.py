@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuprof_agent.import_hooks import after_import
-from gpuprof_protos.errors import GpuprofError
 
 
 def _before_torch() -> None:
@@ -17,19 +16,24 @@ def _before_torch() -> None:
 _end_step: Callable[[], None] = _before_torch
 
 
-def wrap_function(module: Any, attributes: list[str], target: str) -> None:
+def wrap_function(module: Any, attributes: list[str]) -> str:
+    """Returns why it could not be done, or an empty string."""
     try:
         owner = functools.reduce(getattr, attributes[:-1], module)
         found = inspect.getattr_static(owner, attributes[-1])
-    except AttributeError as error:
-        raise GpuprofError(f"--step-on {target}: {module.__name__} has no {'.'.join(attributes)}") from error
+    except AttributeError:
+        return f"{module.__name__} has no {'.'.join(attributes)}"
     descriptor = type(found) if isinstance(found, staticmethod | classmethod) else None
     function = found.__func__ if descriptor else found
-    if not inspect.isfunction(inspect.unwrap(function)) or inspect.isgeneratorfunction(function):
-        raise GpuprofError(f"--step-on {target}: that is not a Python function that returns once per step")
+    unwrapped = inspect.unwrap(function)
+    if not inspect.isfunction(unwrapped):
+        return "that is not a Python function"
+    if inspect.isgeneratorfunction(unwrapped) or inspect.isasyncgenfunction(unwrapped):
+        return "that is a generator, which returns before its work is done"
     wrapper = _with_boundary(function)
     after_import("torch", lambda _: _connect(wrapper))
     setattr(owner, attributes[-1], descriptor(wrapper) if descriptor else wrapper)
+    return ""
 
 
 def _with_boundary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,4 +68,5 @@ def _connect(wrapper: Callable[..., Any]) -> None:
 
     for function in (wrapper, end_step_unless_compiling):
         torch_private.leave_frame_uncompiled(function.__code__)
+    selection.choose(selection.FUNCTION)
     _end_step = end_step_unless_compiling

@@ -1,0 +1,97 @@
+"""Install as users do, in fresh environments, and run from outside the checkout."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.machine import ROOT, Machine
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
+
+OLDEST = [
+    "protobuf==4.21.12",
+    "grpcio==1.49.1",
+    "grpcio-health-checking==1.49.1",
+    "grpcio-reflection==1.49.1",
+]
+OLDEST += ["grpclib==0.4.7", "isal==1.4.0", "msgspec==0.18.0", "prometheus-client==0.20.0", "psutil==5.9.0"]
+OLDEST += ["rich==13.0.0", "typer==0.16.0"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    out = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", out, ROOT], check=True, capture_output=True)
+    return next(out.glob("*.whl"))
+
+
+def install(directory, *requirements, python=sys.executable):
+    subprocess.run([python, "-m", "venv", directory], check=True)
+    subprocess.run([directory / "bin/pip", "install", "--quiet", *requirements], check=True, cwd=directory)
+    return directory / "bin"
+
+
+def lend_torch(directory):
+    """Puts our own torch last on the path, which saves installing it again. Our .pth files are not read."""
+    (site,) = directory.glob("lib/python*/site-packages")
+    (site / "lent.pth").write_text(sysconfig.get_path("purelib"))
+
+
+def python_3_10():
+    candidates = [shutil.which("python3.10"), *Path.home().glob(".pyenv/versions/3.10*/bin/python")]
+    working = [
+        path
+        for path in candidates
+        if path and not subprocess.run([path, "-V"], capture_output=True).returncode
+    ]
+    needs.need(working, "needs Python 3.10")
+    return working[0]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs_from_an_installed_copy(tmp_path, wheel, source):
+    bin_dir = install(tmp_path / "venv", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    lend_torch(tmp_path / "venv")
+
+    with contextlib.closing(Machine(bin_dir)) as machine:
+        where = machine.spawn(bin_dir / "python", "-c", "import gpuprof_agent; print(gpuprof_agent.__file__)")
+        demo = machine.ctl("demo")
+
+        assert demo.code == 0, demo.stderr
+        assert len(list(machine.home.glob("gpuprof-captures/*/rank-[03].*.json.gz"))) == 2
+        assert where.stdout.startswith(str(tmp_path))
+        machine.python("toy.py", GPUPROF_ENABLE="1")
+        machine.wait_for_ranks()
+
+
+def test_client_and_daemon_work_without_torch_on_the_oldest_supported_set(tmp_path, wheel, machine):
+    bin_dir = install(tmp_path / "venv", wheel, *OLDEST, python=python_3_10())
+    machine.train("toy.py")
+    machine.bin = bin_dir
+
+    assert machine.spawn(bin_dir / "python", "-c", "import torch").code == 1
+    assert machine.ctl("capture", "--steps", "3").code == 0
+    daemon = machine.daemon()
+    assert machine.ctl("capture", "--steps", "3", "-o", "out").code == 0
+    assert daemon.value("gpuprof_captures_total", state="complete") == 2
+    assert machine.ctl("capture", "--steps", "x").code == 2
+    assert "torch is not installed" in machine.ctl("doctor").stdout
+    assert "needs torch" in machine.ctl("demo").stderr
+
+
+def test_the_agent_serves_rpcs_on_the_oldest_supported_set(tmp_path, wheel, machine, client):
+    machine.bin = install(tmp_path / "venv", wheel, *OLDEST, python=python_3_10())
+    machine.python("rank_without_torch.py")
+    (view,) = machine.wait_for_ranks()
+
+    capture = client.capture(steps=5, at_step=view.step + 10**6, wait=False)
+
+    assert [rank.state for rank in client.list_ranks()] == ["armed"]
+    assert client.cancel(capture.capture_id).ranks[0].state == "cancelled"
+    assert [rank.state for rank in client.list_ranks()] == ["running"]

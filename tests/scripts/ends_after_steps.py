@@ -1,0 +1,9 @@
+"""Ends by itself, and says which threads it had."""
+
+import threading
+
+import toy
+
+job = toy.Toy()
+toy.train(job, lambda _: job.steps == 20)
+print("threads", sorted(thread.name for thread in threading.enumerate()))

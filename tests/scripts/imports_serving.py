@@ -1,0 +1,5 @@
+"""Runs `serving` as an imported module."""
+
+from serving import main
+
+main()

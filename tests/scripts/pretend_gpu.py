@@ -1,0 +1,38 @@
+"""A stand-in for a GPU at torch's own boundary: two devices, of which the job uses the second."""
+
+import os
+import sys
+import types
+import warnings
+
+import torch
+import toy
+
+stop = torch.autograd._disable_profiler
+
+
+def note_stop():
+    print(f"stop with TEARDOWN_CUPTI={os.environ.get('TEARDOWN_CUPTI')};")
+    return stop()
+
+
+def use_gpu():
+    warnings.filterwarnings("ignore", "CUDA is not available")
+    bytes_held = {"allocated_bytes": {"all": {"current": 1000}}, "reserved_bytes": {"all": {"current": 4000}}}
+    torch.cuda.device_count = lambda: 2
+    torch._C._cuda_hasPrimaryContext = lambda device: device == 1
+    torch.cuda.memory_stats_as_nested_dict = lambda device: bytes_held
+    torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=f"0000-{device}")
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.synchronize = lambda device: print(f"synchronize {device};")
+    torch.cuda.memory_snapshot = lambda: [{"segment_pool_id": (0, int(toy.told("graphs")))}]
+    torch.autograd._is_kineto_stopped = lambda: toy.told("overflow")
+    torch.autograd._disable_profiler = note_stop
+    torch.cuda.is_initialized = lambda: True
+
+
+job = toy.Toy()
+job.step()
+use_gpu()
+toy.train(job)
+sys.stdout.write(f"at the end TEARDOWN_CUPTI={os.environ.get('TEARDOWN_CUPTI')};")

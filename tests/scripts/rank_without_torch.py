@@ -1,0 +1,43 @@
+"""The agent's real page, slot, service and server around a bare loop, for interpreters that lack torch."""
+
+import os
+import time
+
+from gpuprof_agent.page_writer import PageWriter
+from gpuprof_agent.server import AgentServer
+from gpuprof_agent.service import AgentService
+from gpuprof_agent.slot import Slot
+from gpuprof_agent.steps import Steps
+from gpuprof_protos import page, places
+
+
+class Rank:
+    def __init__(self):
+        runtime_dir, token = places.runtime_dirs()[0], os.urandom(6).hex()
+        places.check_runtime_dir(runtime_dir, create=True)
+        self.page = PageWriter(runtime_dir, token)
+        self.page.write_identity(
+            page.Identity("j", "l", 0, 0, 1, False, "h", os.getpid(), 0, str(places.data_dir()), "", "")
+        )
+        self.steps = Steps(self.page.counters)
+        self.slot = Slot(self.steps, places.data_dir(), token, self.page.write_window)
+        server = AgentServer(AgentService(self), places.agent_socket(runtime_dir, token), self.publish)
+        server.listen()
+        self.page.create_file()
+        server.start()
+
+    def publish(self):
+        self.page.write_stats(page.Stats())
+        self.page.copy_to_file()
+
+    def on_boundary(self):
+        pass
+
+    def check_can_record(self):
+        pass
+
+
+rank = Rank()
+while True:
+    rank.steps.boundary()
+    time.sleep(0.01)

@@ -1,0 +1,83 @@
+"""A tiny deterministic job. Run alone it is the plain case; other scripts give it one awkward trait each."""
+
+import hashlib
+import os
+import sys
+import time
+
+import torch
+from torch.profiler import record_function
+
+
+class Toy:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.generator = torch.Generator().manual_seed(1)
+        self.steps = 0
+        self.loss = torch.zeros(())
+
+    def backward(self):
+        inputs = torch.randn(4, 4, generator=self.generator)
+        self.loss = (self.model(inputs) - inputs[:, :1]).square().mean()
+        self.loss.backward()
+
+    def work(self):
+        self.steps += 1
+        with record_function(f"work {self.steps}"):
+            self.model.zero_grad()
+            self.backward()
+
+    def step(self):
+        self.work()
+        self.optimizer.step()
+
+    def result(self):
+        weights = repr([parameter.tolist() for parameter in self.model.parameters()])
+        return f"{self.loss.item().hex()}/{hashlib.sha1(weights.encode()).hexdigest()}"
+
+
+def told(word):
+    return os.path.exists(word)
+
+
+def wait_until_told(word):
+    while not told(word):
+        time.sleep(0.01)
+
+
+def being_profiled():
+    return torch.autograd._profiler_enabled()
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def pace():
+    time.sleep(float(os.environ.get("STEP_SECONDS", 0.004)))
+
+
+def iterations():
+    while not told("stop"):
+        yield
+        pace()
+
+
+def train(toy=None, after_step=None):
+    """`after_step` gets the number of steps recorded so far in the open window, or None outside one."""
+    toy = toy or Toy()
+    recorded = None
+    try:
+        for _ in iterations():
+            toy.step()
+            recorded = None if not being_profiled() else 0 if recorded is None else recorded + 1
+            if after_step and after_step(recorded):
+                break
+    finally:
+        sys.stdout.write(f"ended after {toy.steps} steps with {toy.result()};\n")
+
+
+if __name__ == "__main__":
+    train()

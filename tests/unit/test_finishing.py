@@ -1,0 +1,101 @@
+"""From a rank's export to a checked trace."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuprof_analysis.finishing import TraceFacts, finish_trace
+from gpuprof_daemon.finisher.trace_job import FinishedTrace
+from gpuprof_daemon.finisher.verdict import judge_trace
+from gpuprof_protos.errors import FormatError
+from gpuprof_protos.manifest import RankResult
+from gpuprof_protos.outcome import Outcome
+from tests.support import needs, traces
+
+
+def event(name, ts, dur=2, args=b"{}"):
+    return (
+        b'\n  {\n    "ph": "X",\n    "cat": "user_annotation",\n    "name": "%b",\n'
+        b'    "pid": 1,\n    "tid": 1,\n    "ts": %d,\n    "dur": %d\n    ,\n    "args": %b\n  }'
+        % (name, ts, dur, args)
+    )
+
+
+def export(*events):
+    marks = [event(b"gpuprof::boundary#%d" % step, 100 * step) for step in (2, 1, 3)]
+    return b'{"distributedInfo": {"rank": 5},\n"traceEvents": [%b\n  ],"traceName": "/a"b" }' % b",".join(
+        [*events, *marks]
+    )
+
+
+def finish(raw, chunk_bytes=1 << 20):
+    out = io.BytesIO()
+    facts = finish_trace(io.BytesIO(raw), out, chunk_bytes)
+    return facts, json.loads(gzip.decompress(out.getvalue()).decode())
+
+
+@given(st.text('a"\\,: {}[]\t\x01é', max_size=12), st.integers(1, 400))
+def test_any_name_survives_any_chunking(name, chunk_bytes):
+    facts, trace = finish(export(event(b"first", 110), event(f'<"{name}>'.encode(), 210)), chunk_bytes)
+
+    assert (facts.rank, facts.steps) == (5, [2, 3])
+    assert traces.names_by_step(trace, "<") == {2: [], 3: [f'<"{name}>']}
+    assert traces.slices(trace, "gpuprof") == []
+
+
+def test_invalid_utf8_and_unescaped_arguments_keep_their_events():
+    _, trace = finish(export(event(b"caf\xe9", 110), event(b"op", 120, args=b'{"text": "say "hi""}')))
+
+    assert len(traces.slices(trace, "caf\ufffd")) == 1
+    assert traces.slices(trace, "op")[0]["args"] == {"unparsed": '{"text": "say "hi""}'}
+
+
+@pytest.mark.parametrize(("duration", "own_track"), [(50, False), (150, True)])
+def test_marks_leave_the_training_thread_only_when_a_slice_crosses_them(duration, own_track):
+    _, trace = finish(export(event(b"range", 110, duration)))
+
+    assert [mark["tid"] != 1 for mark in traces.slices(trace, "ProfilerStep#")] == [own_track] * 2
+
+
+@given(st.integers(0, len(export()) - 1))
+def test_an_export_that_is_cut_short_is_refused(length):
+    with pytest.raises(FormatError):
+        finish(export()[:length], 64)
+
+
+@pytest.mark.parametrize("job", ["alexnet-a100-sync", "minitoy-mi250", "ns-epoch-v100"])
+def test_real_gpu_exports_keep_every_event_and_their_kernels_are_counted(job):
+    expected = json.loads(needs.shared_file("data/traces/expected.json").read_text())["jobs"][job]["ranks"][0]
+    (path,) = needs.shared_file(f"data/traces/{job}").iterdir()
+    raw = gzip.decompress(path.read_bytes())
+
+    facts, trace = finish(raw, 100_000)
+
+    assert facts.kernel_count == expected["reference"]["kernel_count"] > 0
+    assert trace["traceEvents"] == json.loads(raw.replace(b"ProfilerStep#", b"ScriptStep#"))["traceEvents"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "uses_gpu", "state", "reason"),
+    [
+        (TraceFacts(5, [2, 3], 9, 0), True, "complete", ""),
+        (TraceFacts(5, [2, 3], 0, 0), False, "complete", ""),
+        (TraceFacts(5, [2, 3], 0, 0), True, "failed", "no kernels"),
+        (TraceFacts(None, [2, 3], 0, 0), False, "failed", "distributedInfo"),
+        (TraceFacts(5, [2], 0, 0), False, "failed", "marks 1 steps"),
+        (TraceFacts(5, [3, 4], 0, 0), False, "failed", "marks"),
+    ],
+)
+def test_complete_means_that_the_file_bears_the_rank_out(facts, uses_gpu, state, reason):
+    result = RankResult(5, "host", steps=2)
+    outcome = Outcome("id", 1, has_trace=True, steps_recorded=2, first_step=2, last_step=3, uses_gpu=uses_gpu)
+
+    judge_trace(result, outcome, FinishedTrace(Path("trace"), facts, 1, ""))
+
+    assert result.state == state
+    assert reason in (result.error or "")

@@ -1,0 +1,74 @@
+"""The histogram, the recovery verdict and the budget, on an injected clock and heap."""
+
+import itertools
+
+import pytest
+
+from gpuprof_agent.profiler import budget
+from gpuprof_agent.recovery import RecoveryWatch
+from gpuprof_agent.steps import StepHistogram, Steps
+from gpuprof_protos.agent_messages import WindowRequest
+from gpuprof_protos.page import STEP_BUCKETS
+
+
+def test_the_histogram_counts_every_step_even_when_the_ring_overflows():
+    durations_ms = [0] + [2] * 10 + [2000] + [4] * 10_000
+    ends = itertools.accumulate(milliseconds * 10**6 for milliseconds in durations_ms)
+    steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: next(ends))
+    histogram = StepHistogram(steps)
+
+    for burst in (0, 1, 11, 10_000):
+        for _ in range(burst):
+            steps.boundary()
+        histogram.update()
+
+    counts = {
+        bound: count for bound, count in zip(STEP_BUCKETS, histogram.bucket_counts, strict=False) if count
+    }
+    assert counts == {0.0025: 10, 0.005: 10_000, 2.5: 1}
+    assert histogram.seconds_sum == pytest.approx(sum(durations_ms) / 1000)
+    assert steps.typical_seconds() == pytest.approx(0.004)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "recovered", "seconds"),
+    [
+        ([0.1] * 9, [5.0] + [0.1] * 99, True, 0.1),  # The first step waited for another rank's stall.
+        ([0.1] * 9, [0.12] * 99, False, 0.12),
+        ([0.1] * 9, [0.1] + [0.2] * 4 + [0.1] * 99, True, None),
+        ([0.05, 0.15] * 5, [0.15] * 99, True, 0.15),
+        ([10.0] * 3, [10.0], True, 10),
+        ([10.0] * 3, [25.0, 10.0], True, 10),
+        ([10.0] * 3, [12.0] * 4, False, 12),
+        ([], [0.1] * 99, None, 0.1),
+    ],
+)
+def test_recovery(before, after, recovered, seconds):
+    watch = RecoveryWatch("id", before, 0.0)
+
+    verdict = next(filter(None, map(watch.observe, itertools.accumulate(after))))
+
+    assert verdict.recovered is recovered
+    assert seconds is None or verdict.step_seconds == pytest.approx(seconds)
+
+
+def steps_allowed(monkeypatch, heap_after_step):
+    ticks = itertools.count()
+    monkeypatch.setattr(budget.time, "monotonic", lambda: next(ticks) // 3)
+    monkeypatch.setattr(budget, "_scheduling", lambda: (0, 0))
+    step = 0
+    limit = budget.Budget(
+        WindowRequest(max_stall_seconds=1e6, max_memory_bytes=700 << 20), lambda: heap_after_step(step) << 20
+    )
+    for step in range(1, 1000):
+        if limit.after_step():
+            return step
+    return None
+
+
+def test_the_budget_is_not_misled_by_the_jobs_own_memory(monkeypatch):
+    assert steps_allowed(monkeypatch, lambda step: step) == 100
+    assert steps_allowed(monkeypatch, lambda step: step + 500 * (step == 20)) == 100
+    assert steps_allowed(monkeypatch, lambda step: step - 500 * (step > 20)) == 100
+    assert steps_allowed(monkeypatch, lambda step: step + 500 * (step >= 20)) == 21
+    assert steps_allowed(monkeypatch, lambda step: 0) is None
