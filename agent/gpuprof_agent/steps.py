@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from gpuprof_protos.page import BOUNDARIES, LAST_STEP_NS, STEP, STEP_BUCKETS
+from gpuprof_protos.page import BOUNDARIES, LAST_STEP_NS, STEP_BUCKETS, STEP_OFFSET
 
 _RING_SIZE = 4096
 _RECENT_STEPS = 32
@@ -17,32 +17,27 @@ class Steps:
         self._counters = counters
         self._clock = clock
         self._ends_ns = [0] * _RING_SIZE
+        self.count = 0
+        """Boundaries seen by this process."""
         self.listener: Callable[[], object] | None = None
         """Called at each boundary while a capture needs it. It must not raise."""
 
     def boundary(self) -> None:
-        counters = self._counters
-        count = counters[BOUNDARIES] + 1
-        self._ends_ns[count % _RING_SIZE] = counters[LAST_STEP_NS] = self._clock()
-        counters[BOUNDARIES] = count
-        counters[STEP] += 1
+        count, counters, clock = self.count + 1, self._counters, self._clock
+        self._ends_ns[count % _RING_SIZE] = counters[LAST_STEP_NS] = clock()
+        self.count = counters[BOUNDARIES] = count
         listener = self.listener
         if listener is not None:
             listener()
 
     @property
-    def count(self) -> int:
-        """Boundaries seen by this process."""
-        return self._counters[BOUNDARIES]
-
-    @property
     def number(self) -> int:
         """The last completed step, in the job's own numbering."""
-        return self._counters[STEP]
+        return self.count + self._counters[STEP_OFFSET]
 
     @number.setter
     def number(self, number: int) -> None:
-        self._counters[STEP] = number
+        self._counters[STEP_OFFSET] = number - self.count
 
     def now(self) -> float:
         return self._clock() / 1e9

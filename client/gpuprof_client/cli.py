@@ -1,45 +1,72 @@
 """gpuprof-ctl: the list of commands, and the one place where errors are printed."""
 
+import importlib
 import itertools
 import logging
 import os
 import sys
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
-import typer
+import click
 
 from gpuprof_client import terminal
-from gpuprof_client.commands import cancel, capture, captures, demo, doctor, fetch, list_ranks, run
 from gpuprof_protos import __version__
 from gpuprof_protos.errors import GpuprofError, UsageError
 
-_INTERRUPTED = 130
-# typer has taken this class from click in some releases and from its own copy in others.
-_TyperUsageError: type[Exception] = typer.BadParameter.__mro__[1]
-
-app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command("run", context_settings={"allow_interspersed_args": False})(run.command)
-app.command("list")(list_ranks.command)
-app.command("capture")(capture.command)
-app.command("captures")(captures.command)
-app.command("fetch")(fetch.command)
-app.command("cancel")(cancel.command)
-app.command("doctor")(doctor.command)
-app.command("demo")(demo.command)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"gpuprof-ctl {__version__}")
-        raise typer.Exit
+PROGRAM = "gpuprof-ctl"
+# Each command's module in `commands`. Only the one that is run is imported.
+_COMMANDS = {
+    "run": "run",
+    "list": "list_ranks",
+    "capture": "capture",
+    "captures": "captures",
+    "fetch": "fetch",
+    "cancel": "cancel",
+    "doctor": "doctor",
+    "demo": "demo",
+}
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(
+            f"gpuprof_client.commands.{_COMMANDS[cmd_name]}"
+        ).command
+        return command
+
+
+def _show_completion(context: click.Context, _: click.Parameter, shell: str | None) -> None:
+    if shell is None:
+        return
+    from click.shell_completion import get_completion_class
+
+    completion = get_completion_class(shell or Path(os.environ.get("SHELL", "bash")).name)
+    if completion is None:
+        raise UsageError("give --show-completion one of bash, zsh and fish")
+    print(completion(context.command, {}, PROGRAM, "_GPUPROF_CTL_COMPLETE").source())
+    context.exit()
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+@click.option(
+    "--show-completion",
+    metavar="[bash|zsh|fish]",
+    is_flag=False,
+    flag_value="",
+    callback=_show_completion,
+    expose_value=False,
+    help="Print the script that turns on tab completion.",
+)
+def commands() -> None:
     """Profile exactly N steps of a running PyTorch job, on the ranks that you choose.
 
     \b
@@ -56,30 +83,19 @@ class _Warnings(logging.Handler):
 def main() -> None:
     logging.getLogger("gpuprof").addHandler(_Warnings())
     try:
-        status = typer.main.get_command(app)(sys.argv[1:] or ["--help"], "gpuprof-ctl", standalone_mode=False)
-        sys.stdout.flush()
-    except _TyperUsageError as error:
-        context = getattr(error, "ctx", None)
-        message = error.format_message().rstrip(".")  # type: ignore[attr-defined]
-        _fail(
-            f"{message}; see `{context.command_path if context else 'gpuprof-ctl'} --help`",
-            UsageError.exit_code,
-        )
+        sys.exit(commands.main(sys.argv[1:] or ["--help"], PROGRAM, standalone_mode=False))
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else PROGRAM
+        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", UsageError.exit_code)
     except GpuprofError as error:
         _fail(str(error), error.exit_code)
-    except (KeyboardInterrupt, typer.Abort):
-        _fail("interrupted", _INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
-    if status == _INTERRUPTED:  # What typer makes of KeyboardInterrupt.
-        _fail("interrupted", _INTERRUPTED)
-    sys.exit(status or 0)
+    except (KeyboardInterrupt, click.Abort):
+        _fail("interrupted", terminal.INTERRUPTED)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:
     ours = list(itertools.takewhile(lambda argument: argument != "--", sys.argv[1:]))
     if "--json" in ours and ours[0] != "run":
         terminal.print_json({"error": message})
-    terminal.note(f"gpuprof-ctl: {message}")
+    terminal.note(f"{PROGRAM}: {message}")
     sys.exit(exit_code)

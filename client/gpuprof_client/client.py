@@ -1,13 +1,14 @@
 """The Python client. `gpuprof-ctl` is a thin layer over it."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gpuprof_client.connection import local_node
+from gpuprof_client.connection import in_process_node, local_node
 from gpuprof_client.copying import check_writable, copy_capture
 from gpuprof_client.results import Capture, RankInfo, located, rank_info
 from gpuprof_daemon.coordinator import Coordinator
@@ -28,7 +29,10 @@ class Client:
 
     def __init__(self) -> None:
         self._resources = contextlib.ExitStack()
-        self._coordinator = Coordinator([local_node(self._resources)])
+
+    @functools.cached_property
+    def _coordinator(self) -> Coordinator:
+        return Coordinator([local_node(self._resources)])
 
     def __enter__(self) -> "Client":
         return self
@@ -40,7 +44,8 @@ class Client:
         self._resources.close()
 
     def list_ranks(self, job: str | None = None) -> list[RankInfo]:
-        replies = self._coordinator.list_ranks()
+        # The daemon would read the same pages, and importing gRPC to ask it would take longer.
+        replies = Coordinator([in_process_node()]).list_ranks()
         _warn(warning for reply in replies for warning in reply.warnings)
         return [rank_info(rank) for reply in replies for rank in reply.ranks if job in (None, rank.job_id)]
 

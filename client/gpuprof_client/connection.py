@@ -16,12 +16,12 @@ def daemon_socket() -> Path | None:
 def local_node(resources: contextlib.ExitStack) -> Node:
     socket = daemon_socket()
     if socket is None:
-        return _in_process(None)
+        return in_process_node()
     from gpuprof_daemon.node_client import DaemonNode  # gRPC takes a while to import.
 
-    return resources.enter_context(contextlib.closing(DaemonNode(socket, _in_process)))
+    return resources.enter_context(contextlib.closing(DaemonNode(socket, in_process_node)))
 
 
-def _in_process(data_dir: Path | None) -> Node:
+def in_process_node(data_dir: Path | None = None) -> Node:
     data_dir = data_dir or places.data_dir()
     return NodeService(places.runtime_dirs(), data_dir, retention.for_client(data_dir))

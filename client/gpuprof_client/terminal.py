@@ -1,11 +1,16 @@
 """Write to the terminal. Results go to stdout, everything else to stderr, and names stay plain text."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+import click
+
 from gpuprof_protos.names import printable
+
+INTERRUPTED = 130
 
 _COLOURS = {
     "complete": "green",
@@ -22,7 +27,7 @@ _COLOURS = {
 
 
 def print_json(value: dict[str, object]) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), flush=True)
 
 
 def say(line: str = "") -> None:
@@ -38,21 +43,16 @@ def warn(message: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, state_column: int) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*headings, box=None, pad_edge=False, show_header=any(headings))
-    for row in rows:
-        cells = [Text(_encodable("-" if cell is None else str(cell), sys.stdout)) for cell in row]
-        cells[state_column].stylize(_COLOURS.get(cells[state_column].plain, ""))
-        table.add_row(*cells)
-    # Never cut or fold a cell: people copy ids and paths from here.
-    console = Console(width=100_000)
-    with console.capture() as rendered:
-        console.print(table)
-    for line in rendered.get().splitlines():
-        print(line.rstrip(), flush=True)
+    """Cells are never cut or folded, because people copy ids and paths from them."""
+    lines = [[_encodable("-" if cell is None else str(cell), sys.stdout) for cell in row] for row in rows]
+    if headings:
+        lines.insert(0, list(headings))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = [cell.ljust(width) for cell, width in zip(line[:-1], widths, strict=False)] + line[-1:]
+        if line[state_column] in _COLOURS and not os.environ.get("NO_COLOR"):
+            cells[state_column] = click.style(cells[state_column], fg=_COLOURS[line[state_column]])
+        click.echo("  ".join(cells))
 
 
 def _write(line: str, stream: TextIO) -> None:

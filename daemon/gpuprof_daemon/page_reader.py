@@ -12,6 +12,7 @@ import msgspec
 from gpuprof_protos import page, places
 from gpuprof_protos.errors import FormatError
 from gpuprof_protos.files import open_regular
+from gpuprof_protos.manifest import MAX_STEP_NUMBER
 from gpuprof_protos.page_files import owner_pid
 
 _UNRESPONSIVE_SECONDS = 10.0
@@ -105,9 +106,12 @@ def _decode(path: Path, pid: int | None, data: bytes) -> RankView:
         0 <= number < 2**31 for number in (identity.rank, identity.world_size, identity.attempt, identity.pid)
     ):
         raise FormatError("it is damaged: a number is out of range")
-    boundaries, step, last_step_ns, heartbeat_ns, offset_ns = page.COUNTERS.unpack_from(
+    boundaries, step_offset, last_step_ns, heartbeat_ns, offset_ns = page.COUNTERS.unpack_from(
         data, page.COUNTERS_OFFSET
     )
+    step = boundaries + step_offset
+    if not 0 <= step < MAX_STEP_NUMBER:
+        raise FormatError("it is damaged: its step is out of range")
     last_step_at = (last_step_ns + offset_ns) / 1e9 if boundaries else None
     heartbeat_at = (heartbeat_ns + offset_ns) / 1e9
     return RankView(

@@ -19,7 +19,7 @@ _SECTION_HEADER = struct.Struct("<II")
 
 COUNTERS_OFFSET = 64
 COUNTERS = struct.Struct("=5q")
-BOUNDARIES, STEP, LAST_STEP_NS, HEARTBEAT_NS, WALL_OFFSET_NS = range(5)
+BOUNDARIES, STEP_OFFSET, LAST_STEP_NS, HEARTBEAT_NS, WALL_OFFSET_NS = range(5)
 
 # Upper bounds, in seconds, of the step-time histogram's buckets. The last bucket has none.
 STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)

@@ -76,7 +76,9 @@ def test_an_empty_list_is_success_with_a_hint(machine):
     assert "doctor" in command.stderr
 
 
-def test_version_and_help(machine):
+def test_version_help_and_completion_script(machine):
+    assert "complete -o nosort" in machine.ctl("--show-completion", SHELL="/bin/bash").stdout
+    assert "#compdef" in machine.ctl("--show-completion", "zsh").stdout
     assert machine.ctl("--version").stdout == f"gpuprof-ctl {__version__}\n"
     assert "gpuprof-ctl capture --ranks 0,3 --steps 20" in machine.ctl().stdout
 
@@ -137,11 +139,11 @@ def test_two_jobs_need_a_choice_and_their_names_stay_text(machine):
     assert machine.ctl("capture", "--steps", "1", "--job", awkward, "--json").json["job_id"] == awkward
     assert machine.daemon().value("gpuprof_rank_info", job_id=awkward) == 1
     completion = {
-        "_GPUPROF_CTL_COMPLETE": "complete_bash",
+        "_GPUPROF_CTL_COMPLETE": "bash_complete",
         "COMP_WORDS": "gpuprof-ctl capture --job s",
         "COMP_CWORD": "3",
     }
-    assert machine.ctl(**completion).stdout.split() == ["second"]
+    assert machine.ctl(**completion).stdout.split() == ["plain,second"]
 
 
 def test_a_terminal_gets_a_bar_for_each_rank(machine):

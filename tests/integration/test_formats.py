@@ -33,7 +33,7 @@ def page_bytes(job_id="j", launch_id="a", attempt=0, rank=0, started_at=1.0):
     data = bytearray(page.SIZE)
     for offset, part in [
         (0, page.encode_header(-1, "0" * 12, job_id)),
-        (page.COUNTERS_OFFSET, page.COUNTERS.pack(7, 107, 10**9, 10**9, 10**12)),
+        (page.COUNTERS_OFFSET, page.COUNTERS.pack(7, 100, 10**9, 10**9, 10**12)),
         (page.IDENTITY.offset, page.IDENTITY.encode(identity)),
         (page.STATS.offset, page.STATS.encode(stats)),
         (page.WINDOW.offset, page.WINDOW.encode(page.WindowStatus())),

@@ -2,7 +2,9 @@
 
 import os
 import sys
-from importlib.machinery import PathFinder
+
+# The same class as in importlib.machinery, whose import would cost every process a millisecond.
+from _frozen_importlib_external import PathFinder
 
 
 def _install_agent() -> None:

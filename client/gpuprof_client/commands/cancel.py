@@ -1,23 +1,21 @@
-from typing import Annotated
-
-import typer
+import click
 
 from gpuprof_client import terminal
 from gpuprof_client.capture_view import show_result
 from gpuprof_client.client import Client
-from gpuprof_client.commands.options import Job, Json, complete_capture_id
+from gpuprof_client.commands.options import capture_id_argument, job_option, json_option
 from gpuprof_protos.errors import NotFoundError, UsageError
 from gpuprof_protos.manifest import CANCELLED
 
 
-def command(
-    capture_id: Annotated[
-        str | None, typer.Argument(help="By default, the one under way.", autocompletion=complete_capture_id)
-    ] = None,
-    job: Job = None,
-    as_json: Json = False,
-) -> None:
-    """Call off a capture. Traces that are already saved are kept.
+@click.command("cancel")
+@capture_id_argument
+@job_option
+@json_option
+def command(capture_id: str | None, job: str | None, as_json: bool) -> None:
+    """Call off a capture, by default the one under way.
+
+    Traces that are already saved are kept.
 
     \b
     gpuprof-ctl cancel

@@ -1,15 +1,20 @@
 import time
 
+import click
+
 from gpuprof_client import terminal
 from gpuprof_client.capture_view import to_json
 from gpuprof_client.client import Client
-from gpuprof_client.commands.options import Job, Json
+from gpuprof_client.commands.options import job_option, json_option
 from gpuprof_client.results import Capture
 from gpuprof_protos.ranks import format_ranks
 from gpuprof_protos.units import format_bytes
 
 
-def command(job: Job = None, as_json: Json = False) -> None:
+@click.command("captures")
+@job_option
+@json_option
+def command(job: str | None, as_json: bool) -> None:
     """List stored captures and those under way, oldest first.
 
     \b

@@ -1,20 +1,15 @@
-from typing import Annotated
+import click
 
-import typer
+from gpuprof_client.commands.options import DEFAULT_OUTPUT, output_option
+from gpuprof_client.demo.show import run_demo
 
-from gpuprof_client.commands.fetch import DEFAULT_OUTPUT
 
-
-def command(
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="Where to leave the demo's traces.")
-    ] = DEFAULT_OUTPUT,
-) -> None:
-    """Start a small 4-rank job and gpuprofd, capture two ranks, and clean up.
+@click.command("demo")
+@output_option(DEFAULT_OUTPUT)
+def command(output: str) -> int:
+    """Start a 4-rank job and gpuprofd, capture, and clean up.
 
     \b
     gpuprof-ctl demo
     """
-    from gpuprof_client.demo.show import run_demo
-
-    raise typer.Exit(run_demo(output))
+    return run_demo(output)

@@ -1,12 +1,15 @@
 from dataclasses import asdict
 
-import typer
+import click
 
 from gpuprof_client import checks, terminal
-from gpuprof_client.commands.options import Job, Json
+from gpuprof_client.commands.options import job_option, json_option
 
 
-def command(job: Job = None, as_json: Json = False) -> None:
+@click.command("doctor")
+@job_option
+@json_option
+def command(job: str | None, as_json: bool) -> int:
     """Explain why a job is not found, and what to type.
 
     Exits with 1 only if gpuprof itself could not work here.
@@ -23,5 +26,5 @@ def command(job: Job = None, as_json: Json = False) -> None:
             rows.append((check.status, check.finding))
             if check.advice:
                 rows.append(("", f"  {check.advice}"))
-        terminal.print_table(("", ""), rows, state_column=0)
-    raise typer.Exit(int(any(check.status == checks.PROBLEM for check in results)))
+        terminal.print_table((), rows, state_column=0)
+    return int(any(check.status == checks.PROBLEM for check in results))

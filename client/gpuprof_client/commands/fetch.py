@@ -1,26 +1,26 @@
-from typing import Annotated
-
-import typer
+import click
 
 from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result
 from gpuprof_client.client import Client
-from gpuprof_client.commands.options import Job, Json, complete_capture_id
+from gpuprof_client.commands.options import (
+    DEFAULT_OUTPUT,
+    capture_id_argument,
+    job_option,
+    json_option,
+    output_option,
+)
 from gpuprof_protos.errors import NotFoundError
 
-DEFAULT_OUTPUT = "gpuprof-captures"
 
-
-def command(
-    capture_id: Annotated[
-        str | None, typer.Argument(help="By default, the newest.", autocompletion=complete_capture_id)
-    ] = None,
-    job: Job = None,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="Copy the capture to DIR/CAPTURE_ID.")
-    ] = DEFAULT_OUTPUT,
-    as_json: Json = False,
-) -> None:
+@click.command("fetch")
+@capture_id_argument
+@output_option(DEFAULT_OUTPUT)
+@job_option
+@json_option
+def command(capture_id: str | None, output: str, job: str | None, as_json: bool) -> int:
     """Wait for a capture, and copy it out of reach of the quota.
+
+    By default, the newest.
 
     \b
     gpuprof-ctl fetch -o traces
@@ -35,4 +35,4 @@ def command(
             capture_id = stored[-1].capture_id
         capture = client.fetch(capture_id, output, progress)
     show_result(capture, as_json=as_json)
-    raise typer.Exit(EXIT_CODES.get(capture.state, 0))
+    return EXIT_CODES.get(capture.state, 0)

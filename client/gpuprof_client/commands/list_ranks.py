@@ -1,15 +1,20 @@
 import time
 from dataclasses import asdict
 
+import click
+
 from gpuprof_client import terminal
 from gpuprof_client.client import Client
-from gpuprof_client.commands.options import Job, Json
+from gpuprof_client.commands.options import job_option, json_option
 from gpuprof_client.results import RankInfo
 from gpuprof_daemon.planning import NO_JOB
 from gpuprof_protos.units import format_seconds
 
 
-def command(job: Job = None, as_json: Json = False) -> None:
+@click.command("list")
+@job_option
+@json_option
+def command(job: str | None, as_json: bool) -> None:
     """List the live ranks on this node.
 
     \b

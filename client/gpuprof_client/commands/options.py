@@ -1,18 +1,18 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Any
 
-import typer
+import click
 
 from gpuprof_client.client import Client
 from gpuprof_protos.errors import GpuprofError, UsageError
 
-Value = TypeVar("Value")
+DEFAULT_OUTPUT = "gpuprof-captures"
 
 
-def _completer(names: Callable[[Client], set[str]]) -> Callable[[str], list[str]]:
-    def complete(incomplete: str) -> list[str]:
+def _completer(names: Callable[[Client], set[str]]) -> Callable[[object, object, str], list[str]]:
+    def complete(context: object, parameter: object, incomplete: str) -> list[str]:
         try:
             with Client() as client:
                 return sorted(
@@ -24,18 +24,41 @@ def _completer(names: Callable[[Client], set[str]]) -> Callable[[str], list[str]
     return complete
 
 
-_jobs = _completer(lambda client: {rank.job_id for rank in client.list_ranks()})
-complete_capture_id = _completer(lambda client: {capture.capture_id for capture in client.captures()})
+job_option = click.option(
+    "--job",
+    metavar="NAME",
+    help="Which job, if there are several.",
+    shell_complete=_completer(lambda client: {rank.job_id for rank in client.list_ranks()}),
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on stdout."
+)
+capture_id_argument = click.argument(
+    "capture_id",
+    required=False,
+    shell_complete=_completer(lambda client: {capture.capture_id for capture in client.captures()}),
+)
 
-Job = Annotated[
-    str | None,
-    typer.Option("--job", metavar="NAME", help="Which job, if there are several.", autocompletion=_jobs),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+def output_option(default: str | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        "-o",
+        "--output",
+        metavar="DIR",
+        type=click.Path(readable=False),
+        default=default,
+        show_default=True,
+        help="Copy the capture to DIR/CAPTURE_ID.",
+    )
 
 
-def parsed(flag: str, parse: Callable[[str], Value], text: str) -> Value:
-    try:
-        return parse(text)
-    except UsageError as error:
-        raise UsageError(f"in {flag}, {error}") from error
+def parsed_by(
+    parse: Callable[[str], object],
+) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except UsageError as error:
+            raise UsageError(f"in {parameter.opts[0]}, {error}") from error
+
+    return callback

@@ -2,12 +2,11 @@ import importlib.util
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from gpuprof_client import terminal
-from gpuprof_client.commands.options import parsed
+from gpuprof_client.commands.options import parsed_by
 from gpuprof_protos import places
 from gpuprof_protos.errors import GpuprofError, UsageError, describe
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, parse_step_function
@@ -16,18 +15,21 @@ from gpuprof_protos.names import MAX_JOB_ID_LENGTH, parse_step_function
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
-def command(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)
-    ] = None,
-    job: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Name the job. By default it takes the launcher's id.")
-    ] = None,
-    step_on: Annotated[
-        str | None,
-        typer.Option(metavar="pkg.mod:Class.method", help="End a step whenever this function returns."),
-    ] = None,
-) -> None:
+def _checked_function(text: str) -> str:
+    parse_step_function(text)
+    return text
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--job", metavar="NAME", help="Name the job. By default it takes the launcher's id.")
+@click.option(
+    "--step-on",
+    metavar="pkg.mod:Class.method",
+    callback=parsed_by(_checked_function),
+    help="End a step whenever this function returns.",
+)
+@click.argument("arguments", nargs=-1, metavar="-- COMMAND...")
+def command(job: str | None, step_on: str | None, arguments: tuple[str, ...]) -> int:
     """Run a command with the agent in each of its ranks.
 
     The script needs no change, and nothing is profiled until you ask.
@@ -54,7 +56,7 @@ def command(
             f"try `-- python {arguments[0]}`" if arguments[0].endswith(".py") else "check its name and PATH"
         )
         terminal.note(f"gpuprof-ctl: cannot run {arguments[0]!r}: {reason}; {hint}")
-        raise typer.Exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE) from error
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
 
 
 def _environment(job: str | None, step_on: str | None) -> dict[str, str]:
@@ -64,7 +66,6 @@ def _environment(job: str | None, step_on: str | None) -> dict[str, str]:
             raise UsageError(f"--job needs a name of 1 to {MAX_JOB_ID_LENGTH} characters")
         environment["GPUPROF_JOB"] = job
     if step_on is not None:
-        parsed("--step-on", parse_step_function, step_on)
         environment["GPUPROF_STEP_ON"] = step_on
     environment["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(_boot_folder()), os.environ.get("PYTHONPATH")])
