@@ -5,6 +5,7 @@ import os
 import time
 
 from gpuprof_agent import failure, gpu, identity
+from gpuprof_agent.main_thread import Errand
 from gpuprof_agent.page_writer import PageWriter
 from gpuprof_agent.profiler import cupti, script_profiler
 from gpuprof_agent.profiler.torch_recorder import TorchRecorder, check_can_record
@@ -30,6 +31,7 @@ class Agent:
         self._window = Window(self.steps, self.slot, lambda request: TorchRecorder(request, self._identity))
         socket_path = places.agent_socket(self._runtime_dir, token)
         self._server = AgentServer(AgentService(self), socket_path, self._heartbeat)
+        self._check_overdue_step = Errand(failure.guarded(self._window.on_overdue_step))
         self.identify(job_name)
 
     def start(self) -> None:
@@ -110,6 +112,8 @@ class Agent:
         if failure.off_reason:
             return
         self.slot.expire()
+        if self._window.step_is_overdue():
+            self._check_overdue_step.request()
         self._histogram.update()
         histogram = self._histogram
         typical = self.steps.typical_seconds()

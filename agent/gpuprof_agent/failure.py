@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from gpuprof_protos.errors import GpuprofError
@@ -47,10 +49,31 @@ def turn_off(error: Exception) -> None:
             on_turn_off()
 
 
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """contextlib.suppress, for the job's threads."""
+    try:
+        yield
+    except kinds as error:
+        if raised_by_signal_handler(error):
+            raise
+
+
 def raised_by_signal_handler(error: BaseException) -> bool:
     """The job's signal handlers can run in the middle of our code. What they raise is for the job."""
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_code in handlers or _was_passed(frame, interrupted)
+        for interrupted, frame in itertools.pairwise(frames)
+    )
+
+
+def _was_passed(frame: FrameType, interrupted: FrameType) -> bool:
+    """A handler that has since removed itself is known by its argument: the frame that it interrupted."""
+    values = list(frame.f_locals.values())
+    values += [item for value in values if type(value) is tuple for item in value]
+    return any(value is interrupted for value in values)
 
 
 def _code_of(handler: object) -> object:

@@ -54,7 +54,7 @@ def _launch_id(world_size: int) -> str:
         return str(os.getpid())
     if port := os.environ.get("MASTER_PORT"):
         return f"{os.environ.get('MASTER_ADDR', 'localhost')}-{port}"
-    return os.environ.get("GPUPROF_LAUNCH_ID") or str(os.getppid())
+    return str(os.getppid())
 
 
 def _script() -> str:

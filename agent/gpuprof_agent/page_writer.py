@@ -4,6 +4,7 @@ The rank never maps the file, because anyone who truncated it would kill the job
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -15,6 +16,8 @@ from gpuprof_protos.files import private_opener, remove
 from gpuprof_protos.page_files import page_path
 
 _CLOCK_STEP_NS = 10_000_000
+# From linux/memfd.h and linux/fcntl.h. conda's Python is built without these names, and without memfd_create.
+_CLOEXEC_AND_ALLOW_SEALING, _ADD_SEALS, _SEAL_AGAINST_SHRINKING = 3, 1033, 2
 
 
 class PageWriter:
@@ -88,9 +91,9 @@ class PageWriter:
 def _sealed_memory() -> int:
     """-1, for anonymous memory, where there is no memfd. Readers then see only the file's copy."""
     try:
-        descriptor = os.memfd_create(page.LIVE_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor: int = ctypes.CDLL(None).memfd_create(page.LIVE_NAME.encode(), _CLOEXEC_AND_ALLOW_SEALING)
         os.ftruncate(descriptor, page.SIZE)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_AGAINST_SHRINKING)
     except (AttributeError, OSError):
         return -1
     return descriptor

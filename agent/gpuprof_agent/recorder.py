@@ -28,6 +28,9 @@ class Recorder(Protocol):
     def limit_reached(self, *, more_wanted: bool) -> str:
         """After each step: why the window must end here, short of what was asked, or an empty string."""
 
+    def pause_if_over_limit(self, *, regardless: bool) -> str:
+        """In the middle of a step that is far too long: why recording was paused, or an empty string."""
+
     def finish(self, destination: Path | None, *, can_wait: bool) -> None:
         """Stop, and save unless there is no destination. May be called again after an interruption.
 

@@ -1,6 +1,5 @@
 """The one capture that a rank takes part in at a time: where the agent's thread and the job's meet."""
 
-import contextlib
 import json
 import shutil
 import threading
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from gpuprof_agent import failure
 from gpuprof_agent.steps import Steps
 from gpuprof_protos import places
 from gpuprof_protos.agent_messages import WindowRequest
@@ -106,7 +106,7 @@ class Slot:
                 return
             outcome = replace(outcome, error=outcome.error[:600])
             # On a full disk the page still tells the story.
-            with contextlib.suppress(OSError):
+            with failure.ignoring(OSError):
                 write_atomically(claim.staging / OUTCOME_NAME, json.dumps(asdict(outcome)).encode())
             self.status = replace(self.status, outcome=outcome)
             self._set(None)

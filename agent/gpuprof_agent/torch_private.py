@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+import threading
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar, cast
@@ -72,9 +73,22 @@ def process_group_details() -> dict[str, Any]:
 
 def gloo_is_idle() -> bool:
     """Whether gloo's threads have retired every queued collective. True where torch cannot tell."""
-    dump = getattr(getattr(_torch._C, "_distributed_c10d", None), "_dump_fr_trace", None)
-    groups = pickle.loads(dump(False, False, False)).get("pg_status", {}).values() if dump else []
+    groups = _gloo_flight_record(entries=False).get("pg_status", {}).values()
     return all(group["last_completed_collective"] == group["last_enqueued_collective"] for group in groups)
+
+
+def unfinished_gloo_operations() -> list[int]:
+    """When this thread queued each, in nanoseconds since the epoch. Takes tens of milliseconds."""
+    return [
+        entry["time_created_ns"]
+        for entry in _gloo_flight_record(entries=True).get("entries", [])
+        if not entry["retired"] and entry.get("thread_id") in (None, str(threading.get_ident()))
+    ]
+
+
+def _gloo_flight_record(*, entries: bool) -> dict[str, Any]:
+    dump = getattr(getattr(_torch._C, "_distributed_c10d", None), "_dump_fr_trace", None)
+    return dict(pickle.loads(dump(entries, False, False))) if dump else {}
 
 
 def in_backward_pass() -> bool:
@@ -116,7 +130,20 @@ def wrap_profiler_calls(**wrappers: Callable[[Any], Any]) -> None:
 
 
 def prepare_kineto(config: object, activities: object) -> None:
-    _autograd._prepare_profiler(config, activities)
+    taking_over(lambda: _autograd._prepare_profiler(config, activities))
+
+
+def taking_over(prepare: Callable[[], Any]) -> Any:
+    """Preparing cancels any other session. torch 2.4 raises instead, unless it is on this thread."""
+    try:
+        return prepare()
+    except RuntimeError as error:
+        if "when it's not running" not in str(error):
+            raise
+    heir = Kineto()
+    heir.start()
+    heir.stop()
+    return prepare()
 
 
 class Kineto:

@@ -53,6 +53,7 @@ class Window:
         self._slot = slot
         self._make_recorder = make_recorder
         self._turn = threading.RLock()
+        self._at_boundary = False
         self._run: _Run | None = None
         self._recovery: RecoveryWatch | None = None
         self._baseline: list[float] = []
@@ -65,15 +66,43 @@ class Window:
 
     def on_boundary(self) -> None:
         with self._turn:
-            if self._recovery and (verdict := self._recovery.observe(self._steps.now())):
-                self._slot.report_recovery(verdict)
-                self._recovery = None
-            if self._run:
-                self._advance(self._run)
-            if not self._run:
-                self._prepare_if_due()
-            if not self._run and not self._recovery:
-                self._slot.stop_listening_if_free()
+            self._at_boundary = True
+            try:
+                self._take_turn()
+            finally:
+                self._at_boundary = False
+
+    def _take_turn(self) -> None:
+        if self._recovery and (verdict := self._recovery.observe(self._steps.now())):
+            self._slot.report_recovery(verdict)
+            self._recovery = None
+        if self._run:
+            self._advance(self._run)
+        if not self._run:
+            self._prepare_if_due()
+        if not self._run and not self._recovery:
+            self._slot.stop_listening_if_free()
+
+    def step_is_overdue(self) -> bool:
+        """An evaluation or a checkpoint can come between two boundaries, and fill memory with events."""
+        run = self._run
+        if run is None or run.started_at_boundary is None:
+            return False
+        waited = self._steps.now() - self._steps.ended_at(self._steps.count)
+        return self._slot.claim is not run.claim or waited > 3 * self._steps.typical_seconds()
+
+    def on_overdue_step(self) -> None:
+        """This can interrupt any Python code, so it at most pauses. The next boundary closes the window."""
+        run = self._run
+        if (
+            run
+            and run.end_reason is None
+            and run.thread == threading.get_native_id()
+            and not self._at_boundary
+        ):
+            run.end_reason = (
+                run.recorder.pause_if_over_limit(regardless=self._slot.claim is not run.claim) or None
+            )
 
     def interrupt(self, reason: str) -> None:
         """End an open window now, from any thread, keeping what it has recorded where that is safe."""

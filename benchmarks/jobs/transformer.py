@@ -73,6 +73,16 @@ def idle_calls() -> list[float]:
     return [statistics.median(ours), statistics.median(theirs)]
 
 
+def idle_ranges() -> list[float]:
+    """Seconds for an empty range of ours, and of torch's, while no profiler listens."""
+    import gpuprof_agent
+
+    return [
+        min(timeit.repeat("with named('x'): pass", globals={"named": named}, number=10_000)) / 10_000
+        for named in (gpuprof_agent.range, torch.profiler.record_function)
+    ]
+
+
 while True:
     if training and not select.select([sys.stdin], [], [], 0)[0]:
         step()

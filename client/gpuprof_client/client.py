@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from gpuprof_client.results import Capture, RankInfo, located, rank_info
 from gpuprof_daemon.coordinator import Coordinator
 from gpuprof_daemon.planning import CaptureSpec
 from gpuprof_daemon.rank_progress import poll_interval
-from gpuprof_protos.errors import NotFoundError, UsageError
+from gpuprof_protos.errors import GpuprofError, NotFoundError, UsageError
 from gpuprof_protos.manifest import CaptureOptions
 from gpuprof_protos.names import new_capture_id
 from gpuprof_protos.ranks import parse_ranks
@@ -28,6 +29,9 @@ class Client:
     """Methods raise GpuprofError when nothing was captured. What became of each rank is in the result."""
 
     def __init__(self) -> None:
+        # Reading its own page would drop the lock that shows the rank to be alive.
+        if getattr(sys.modules.get("gpuprof_agent.lifecycle"), "agent", None):
+            raise GpuprofError("the client cannot be used inside a rank; run gpuprof-ctl as a subprocess")
         self._resources = contextlib.ExitStack()
 
     @functools.cached_property
@@ -120,7 +124,12 @@ class Client:
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    try:
+        return Path(os.path.abspath(os.path.expanduser(path)))
+    except FileNotFoundError:
+        raise GpuprofError(
+            f"cannot write to {path}: the working directory is gone; give -o a full path"
+        ) from None
 
 
 def _warn(warnings: Iterable[str]) -> None:

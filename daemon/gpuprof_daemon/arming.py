@@ -6,6 +6,7 @@ import time
 from dataclasses import asdict, fields
 from pathlib import Path
 
+from gpuprof_daemon import discovery
 from gpuprof_daemon.agent_client import Call, call_agents
 from gpuprof_daemon.page_reader import RankView
 from gpuprof_daemon.rank_progress import end_without_trace, observe
@@ -51,6 +52,11 @@ def reserve(
         options,
         [],
     )
+    manifest.warnings += request.warnings
+    for dead in discovery.dead_peers(list(views.values())) if request.include_dead else []:
+        manifest.ranks.append(
+            RankResult(dead.identity.rank, dead.identity.host, FAILED, "the process had already ended")
+        )
     record = Record(manifest, {rank: _assign(capture_id, view) for rank, view in views.items()})
     # Otherwise two clients could each win some of the ranks, and both give up.
     with store.explaining_write_errors(), locked(first.path.with_name("reserve.lock")):
@@ -60,6 +66,7 @@ def reserve(
                 manifest.ranks.append(result := RankResult(rank, view.identity.host))
                 if isinstance(answer := answers[rank], GpuprofError):
                     end_without_trace(result, FAILED, str(answer))
+            manifest.ranks.sort(key=lambda result: result.rank)
             store.create(record)
         except BaseException:
             _release(capture_id, record.assignments)
@@ -182,7 +189,8 @@ def _armed(
             result, FAILED, f"it was at step {answer.step}, too late for step {window.first_step}"
         )
     elif window.first_step:
-        result.first_step, result.last_step = window.first_step, window.first_step + window.steps - 1
+        result.planned_first_step = result.first_step = window.first_step
+        result.last_step = window.first_step + window.steps - 1
     return result
 
 

@@ -110,12 +110,20 @@ class Coordinator:
     def _reserve(
         self, capture_id: str, spec: CaptureSpec, chosen: dict[Node, list[pb.Rank]]
     ) -> dict[Node, list[pb.Progress]]:
+        found = _flat(chosen.values())
+        warnings = []
+        if spec.ranks is None and len(found) < found[0].world_size:
+            alive = name_ranks(rank.rank for rank in found)
+            warnings.append(f"the job has {found[0].world_size} ranks, but only {alive} could be found")
+
         def reserve(node: Node) -> list[pb.Progress]:
             request = pb.ReserveRequest(
                 capture_id=capture_id,
                 job_id=chosen[node][0].job_id,
                 ranks=[rank.rank for rank in chosen[node]],
                 options=pb.Options(**asdict(spec.options)),
+                include_dead=spec.ranks is None,
+                warnings=warnings,
             )
             return list(node.reserve(request).ranks)
 

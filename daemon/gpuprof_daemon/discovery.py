@@ -1,5 +1,6 @@
 """Find live ranks by their pages. There is no registration, so it does not matter who starts first."""
 
+import contextlib
 import pwd
 import stat
 from collections import defaultdict
@@ -58,6 +59,21 @@ def scan(runtime_dirs: Iterable[Path]) -> Scan:
     _tell_namesakes_apart(found.ranks)
     found.ranks.sort(key=lambda view: (view.job_id, view.identity.rank))
     return found
+
+
+def dead_peers(live: list[RankView]) -> list[RankView]:
+    """The ranks of this launch and attempt that have left a page here, and no successor."""
+
+    def launch(view: RankView) -> tuple[str, str, int]:
+        return view.identity.job_id, view.identity.launch_id, view.identity.attempt
+
+    dead = {}
+    for path in list_pages(live[0].path.parent):
+        with contextlib.suppress(OSError, FormatError):
+            view = read_page(path, even_if_dead=True)
+            if view and view.pid is None and launch(view) == launch(live[0]):
+                dead[view.identity.rank] = view
+    return [dead[rank] for rank in dead.keys() - {view.identity.rank for view in live}]
 
 
 def _add(path: Path, found: Scan) -> None:

@@ -29,7 +29,7 @@ def observe(capture_id: str, assignment: Assignment) -> tuple[RankView | None, O
 
 def show_live_progress(result: RankResult, capture_id: str, assignment: Assignment) -> None:
     view, outcome = observe(capture_id, assignment)
-    if outcome and outcome.has_trace:
+    if outcome:
         result.state, result.steps_recorded = PENDING, outcome.steps_recorded
     elif view and view.window.capture_id == capture_id and view.window.phase != ARMED:
         result.state = RECORDING if view.window.phase == RECORDING else PENDING

@@ -53,9 +53,12 @@ def decode_manifest(text: bytes) -> Manifest:
             raise FormatError(
                 f"it has version {version}, and this release reads {manifest_format.VERSION}; upgrade gpuprof"
             )
-        return msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"it is damaged ({error})") from error
+    if not 0 <= manifest.created_at < 2**35 or not all(0 <= result.rank < 2**31 for result in manifest.ranks):
+        raise FormatError("it is damaged (a number is out of range)")
+    return manifest
 
 
 def trace_name(rank: int) -> str:

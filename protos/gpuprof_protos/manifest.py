@@ -44,6 +44,7 @@ class RankResult:
     error: str | None = None
     steps: int = 0
     steps_recorded: int = 0
+    planned_first_step: int | None = None
     first_step: int | None = None
     last_step: int | None = None
     trace: str | None = None

@@ -47,3 +47,22 @@ def test_the_stall_and_step_times_are_reported_and_a_lasting_slowdown_is_warned_
         <= min(result["step_seconds_during"], result["step_seconds_after"])
     )
     assert "did not recover on rank 0" in command.stderr
+
+
+def test_an_evaluation_in_the_window_is_not_recorded_past_the_limits(machine, client):
+    job = machine.train("evaluates.py")
+    capture = client.capture(steps=10, options=CaptureOptions(max_memory_bytes=8 << 20), wait=False)
+    (view,) = machine.wait_for(
+        lambda: client.get(capture.capture_id).ranks[0].steps_recorded == 2 and machine.ranks(), "two steps"
+    )
+    machine.wait_for(lambda: machine.ranks()[0].heartbeat_at > view.heartbeat_at + 3, "three heartbeats")
+
+    machine.tell("evaluated")
+
+    (result,) = client.wait(capture.capture_id).ranks
+    assert (result.state, result.steps_recorded) == ("truncated", 2)
+    assert "far longer than the others" in result.error
+    trace = traces.load(result.trace)
+    assert traces.slices(trace, "aten::ones")
+    assert not traces.slices(trace, "aten::zeros")
+    assert_unharmed(machine, job)

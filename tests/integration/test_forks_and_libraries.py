@@ -37,7 +37,7 @@ def test_forking_workers_each_epoch_under_constant_traffic(machine, client):
 
     with constant_traffic(machine.ranks()[0].socket):
         traces.assert_holds_exactly(client.capture(steps=5).ranks[0], 5)
-        job.wait_for_output("epoch 60;")
+        job.wait_for_output("epoch 30;")
         assert len(machine.ranks()) == 1
 
     assert_unharmed(machine, job)

@@ -91,6 +91,8 @@ def test_one_rank_failing_leaves_a_partial_capture(machine, client, fault, reaso
         machine.train("replicas.py", run=["--job", "pair"], RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)
     ]
 
+    machine.wait_for(lambda: machine.ranks()[1].step > 505, "rank 1 to use up its head start")
+
     command = machine.ctl("capture", "--steps", "10", "--timeout", "3s", "--json")
 
     assert (command.code, command.json["state"]) == (3, "partial")
@@ -104,6 +106,9 @@ def test_one_rank_failing_leaves_a_partial_capture(machine, client, fault, reaso
         assert_unharmed(machine, jobs[1])
     else:
         assert [rank.rank for rank in client.list_ranks()] == [0]
+        later = client.capture(steps=2)
+        assert (later.state, later.ranks[1].error) == ("partial", "the process had already ended")
+        assert later.warnings[0] == "the job has 2 ranks, but only rank 0 could be found"
         assert len(list(machine.runtime_dir.glob("*.page"))) == 2, (
             "a dead rank's page stays while its peers live"
         )

@@ -57,6 +57,33 @@ def test_step_on_a_function_that_does_not_exist_is_reported_and_the_job_runs(mac
     assert job.stderr.count(f"--step-on {target}") == 1
 
 
+@pytest.mark.parametrize(("target", "warnings"), [("__main__:Model.forward", 0), ("__main__:cached", 1)])
+def test_step_on_leaves_its_target_usable_in_every_way(machine, target, warnings):
+    job = machine.launch("scripted_forward.py", run=["--step-on", target])
+
+    assert job.code == 0, job.stderr
+    assert job.stderr.count("gpuprof:") == warnings
+
+
+def test_a_jump_in_step_numbers_past_the_window_is_reported(machine, client):
+    machine.python("from_code.py", "7000").wait_for_output("started")
+    capture = client.capture(steps=2, at_step=100, wait=False)
+
+    machine.tell("begin")
+
+    capture = client.wait(capture.capture_id)
+    traces.assert_holds_exactly(capture.ranks[0], 2)
+    assert "began at step 7004, not 100" in capture.warnings[0]
+
+
+def test_the_client_refuses_to_run_inside_a_rank(machine):
+    script = "import gpuprof_agent, gpuprof_client; gpuprof_agent.start(); gpuprof_client.Client()"
+    job = machine.spawn(machine.bin / "python", "-c", script)
+
+    assert job.code == 1
+    assert "cannot be used inside a rank" in job.stderr
+
+
 def test_steps_on_many_threads_are_refused_without_harm(machine, client):
     job = machine.train("serving.py", "thread-per-request", run=["--step-on", "serving:Engine.serve"])
 

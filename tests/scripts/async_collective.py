@@ -5,6 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import toy
 
 dist.init_process_group("gloo")
@@ -12,7 +13,7 @@ job = toy.Toy()
 pending, value = None, torch.zeros(1)
 for _ in toy.iterations():
     job.work()
-    if pending:
+    if pending is not None:
         pending.wait()
     if toy.being_profiled():
         for _ in range(6000):  # So that the event lands in a block that is unmapped when it is freed.
@@ -21,6 +22,8 @@ for _ in toy.iterations():
         time.sleep(0.3)
     if sys.argv[1] == "all_reduce":
         pending = dist.all_reduce(value, async_op=True)
+    elif sys.argv[1] == "functional":
+        pending = functional.all_reduce(value, "sum", dist.group.WORLD)
     else:
         pending = dist.isend(value, 0) if toy.rank() else dist.irecv(value, 1)
     job.optimizer.step()

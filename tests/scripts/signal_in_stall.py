@@ -9,6 +9,7 @@ import toy
 
 
 def on_signal(*_):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     raise TimeoutError if sys.argv[1] == "caught" else SystemExit(42)
 
 

@@ -53,8 +53,13 @@ class StrictRecorder:
     def limit_reached(self, *, more_wanted):
         return "planted limit" if self.fault == "limit" and more_wanted else ""
 
+    def pause_if_over_limit(self, *, regardless):
+        assert self.state == "recording"
+        self.state = "paused"
+        return "planted long step"
+
     def finish(self, destination, *, can_wait):
-        assert self.state in ("prepared", "recording", "draining")
+        assert self.state in ("prepared", "recording", "paused", "draining")
         if can_wait and (self.fault == "never" or (self.fault == "not yet" and self.state != "draining")):
             self.state = "draining"
             raise NotYetError
@@ -152,6 +157,13 @@ class WindowMachine(RuleBasedStateMachine):
         typical = self.steps.typical_seconds()
         self.slot.expire()
         assert self.slot.claim is None or typical > 1
+
+    @rule()
+    def long_step(self):
+        self.disturb()
+        self.now_ns += 10**9
+        if self.window.step_is_overdue():
+            self.window.on_overdue_step()
 
     @rule()
     def interrupt(self):

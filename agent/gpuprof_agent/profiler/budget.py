@@ -38,6 +38,7 @@ class Budget:
         self._typical_step_bytes = 0.0
         self._steps = self._sampled_steps = self._sampled_bytes = 0
         self._estimate = 0.0
+        self._grown_within_step = 0
         self._next_sample_at = 0.0
 
     def after_step(self) -> str:
@@ -46,21 +47,29 @@ class Budget:
         self._estimate += self._typical_step_bytes
         if time.monotonic() >= self._next_sample_at:
             self._sample()
-        expected = self._estimate + self._typical_step_bytes
+        limit = self._limit_passed_by(self._estimate + self._typical_step_bytes)
+        return limit and f"one more step could have passed {limit}; raise it, or use --light"
+
+    def within_step(self) -> str:
+        """Why a step must not be recorded any further. Called about once a second."""
+        grown = self._growth()
+        limit = self._limit_passed_by(2 * grown - max(self._grown_within_step, self._sampled_bytes))
+        self._grown_within_step = grown
+        return limit and f"the next step, far longer than the others, could have passed {limit}"
+
+    def _limit_passed_by(self, expected: float) -> str:
         seconds_per_byte, peak_per_byte = _DETAILED_COST if self._detailed else _PLAIN_COST
         seconds_per_byte = max(
             seconds_per_byte * self._slowdown, _MARGIN * _measured_seconds_per_byte.get(self._detailed, 0)
         )
         if expected * seconds_per_byte > self._request.max_stall_seconds:
-            limit = f"--max-stall ({format_seconds(self._request.max_stall_seconds)})"
-        elif expected * peak_per_byte > self._request.max_memory_bytes:
-            limit = f"--max-memory ({format_bytes(self._request.max_memory_bytes)})"
-        else:
-            return ""
-        return f"one more step could have passed {limit}; raise it, or use --light"
+            return f"--max-stall ({format_seconds(self._request.max_stall_seconds)})"
+        if expected * peak_per_byte > self._request.max_memory_bytes:
+            return f"--max-memory ({format_bytes(self._request.max_memory_bytes)})"
+        return ""
 
     def learn(self, stall_seconds: float) -> None:
-        if self._estimate >= _SMALLEST_LESSON_BYTES:
+        if self._estimate >= _SMALLEST_LESSON_BYTES and not self._grown_within_step:
             _measured_seconds_per_byte[self._detailed] = stall_seconds / self._estimate
 
     def _sample(self) -> None:

@@ -13,10 +13,11 @@ import torch
 
 from gpuprof_agent import identity, torch_private
 
+# Not reduce-scatter: gloo's handle for it never says that it has completed. The flight recorder sees it.
 _OPERATIONS = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
     *("allgather", "_allgather_base", "allgather_coalesced", "allgather_into_tensor_coalesced"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("all_gather_single", "all_gather_single_coalesced", "all_to_all_single"),
     *("alltoall", "alltoall_base", "send", "recv", "recv_anysource"),
 )
 _WAIT_SECONDS = 0.1
@@ -26,16 +27,19 @@ class OpenCollectives:
     def __init__(self) -> None:
         self._works: list[Any] = []
         self._originals: dict[str, Any] = {}
+        self._watched_from_ns = self._watched_until_ns = 0
 
     def watch(self) -> None:
         if not identity.has_process_group():
             return
+        self._watched_from_ns = time.time_ns()
         group = torch.distributed.ProcessGroup
         self._originals = {name: vars(group)[name] for name in _OPERATIONS if name in vars(group)}
         for name in self._originals:
             setattr(group, name, self._noting_work(getattr(group, name)))
 
     def unwatch(self) -> None:
+        self._watched_until_ns = self._watched_until_ns or time.time_ns()
         for name, original in self._originals.items():
             setattr(torch.distributed.ProcessGroup, name, original)
         self._originals = {}
@@ -48,10 +52,16 @@ class OpenCollectives:
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
             self.forget_completed()
-            # DDP's own collectives are not in the list. They are done by now, but for a last few
-            # instructions on gloo's thread.
-            if (not self._works and torch_private.gloo_is_idle()) or time.monotonic() > deadline:
-                return not self._works
+            # What C++ queues, for DDP or for functional collectives, is not in the list. torch's flight
+            # recorder has those, but lacks sends and receives, and can be off.
+            if not self._watched_from_ns or (not self._works and torch_private.gloo_is_idle()):
+                return True
+            if time.monotonic() > deadline:
+                until_ns = self._watched_until_ns or time.time_ns()
+                unfinished = torch_private.unfinished_gloo_operations()
+                return not self._works and not any(
+                    self._watched_from_ns <= ns <= until_ns for ns in unfinished
+                )
             time.sleep(0.001)
 
     def _noting_work(self, operation: Callable[..., Any]) -> Callable[..., Any]:

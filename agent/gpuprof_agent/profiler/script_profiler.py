@@ -41,9 +41,10 @@ def _wrap_prepare(prepare: Call) -> Call:
     def call(*args: Any, **kwargs: Any) -> Any:
         global is_active, _we_prepared_last
         _make_way()
-        _we_prepared_last = False
+        ours_may_be_open, _we_prepared_last = _we_prepared_last, False
         try:
-            return prepare(*args, **kwargs)
+            attempt = functools.partial(prepare, *args, **kwargs)
+            return torch_private.taking_over(attempt) if ours_may_be_open else attempt()
         except BaseException:
             is_active = is_recording
             raise

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpuprof_agent import gpu, identity, torch_private
+from gpuprof_agent import failure, gpu, identity, torch_private
 from gpuprof_agent.profiler import child_exit, cupti, heap, open_ranges, script_profiler
 from gpuprof_agent.profiler.budget import Budget
 from gpuprof_agent.profiler.open_collectives import OpenCollectives
@@ -95,6 +95,18 @@ class TorchRecorder:
         over_budget = self._budget.after_step() if self._budget else ""
         return over_budget if more_wanted else ""
 
+    def pause_if_over_limit(self, *, regardless: bool) -> str:
+        if not self._budget or self._unsafe_here() or not torch_private.thread_is_being_profiled():
+            return ""
+        reason = "it was no longer wanted" if regardless else self._budget.within_step()
+        return reason if reason and self._pause() else ""
+
+    def _pause(self) -> bool:
+        if not self._paused and self._kineto.pause():
+            self._paused = True
+            self._collectives.unwatch()
+        return self._paused
+
     def finish(self, destination: Path | None, *, can_wait: bool) -> None:
         if not self._prepared:
             return
@@ -126,15 +138,13 @@ class TorchRecorder:
     def _stop(self, *, keep: bool, can_wait: bool) -> None:
         open_ranges.end()
         if not self._collectives.wait_briefly():
-            self._collectives.unwatch()
-            self._paused = self._paused or (can_wait and self._kineto.pause())
-            if can_wait and self._paused:
+            if can_wait and self._pause():
                 raise NotYetError
             self._give_up()
         self.uses_gpu = any(device.allocated_bytes for device in gpu.memory_by_device())
         # Without `can_wait` the job may be exiting, with a collective on the device that never ends.
         if keep and can_wait:
-            with contextlib.suppress(RuntimeError):  # The job's next CUDA call reports the same error.
+            with failure.ignoring(RuntimeError):  # The job's next CUDA call reports the same error.
                 gpu.synchronize()
         with self._cupti_policy():
             self._kineto.stop()

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from gpuprof_agent.import_hooks import after_import
@@ -26,8 +27,8 @@ def wrap_function(module: Any, attributes: list[str]) -> str:
     descriptor = type(found) if isinstance(found, staticmethod | classmethod) else None
     function = found.__func__ if descriptor else found
     unwrapped = inspect.unwrap(function)
-    if not inspect.isfunction(unwrapped):
-        return "that is not a Python function"
+    if not inspect.isfunction(function):
+        return "that is not a plain Python function or method"
     if inspect.isgeneratorfunction(unwrapped) or inspect.isasyncgenfunction(unwrapped):
         return "that is a generator, which returns before its work is done"
     wrapper = _with_boundary(function)
@@ -36,18 +37,27 @@ def wrap_function(module: Any, attributes: list[str]) -> str:
     return ""
 
 
-def _with_boundary(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_boundary(function: FunctionType) -> Callable[..., Any]:
+    step_ended = _step_ended
+
     def call(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        _end_step()
+        step_ended()
         return result
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         result = await function(*args, **kwargs)
-        _end_step()
+        step_ended()
         return result
 
-    return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
+    template = call_async if inspect.iscoroutinefunction(function) else call
+    # TorchScript compiles the original's source, but looks its names up in the wrapper's globals.
+    names = getattr(inspect.unwrap(function), "__globals__", function.__globals__)
+    return functools.wraps(function)(FunctionType(template.__code__, names, closure=template.__closure__))
+
+
+def _step_ended() -> None:
+    _end_step()
 
 
 def _connect(wrapper: Callable[..., Any]) -> None:
@@ -66,7 +76,7 @@ def _connect(wrapper: Callable[..., Any]) -> None:
         if not is_compiling():
             end_step()
 
-    for function in (wrapper, end_step_unless_compiling):
+    for function in (wrapper, _step_ended, end_step_unless_compiling):
         torch_private.leave_frame_uncompiled(function.__code__)
     selection.choose(selection.FUNCTION)
     _end_step = end_step_unless_compiling

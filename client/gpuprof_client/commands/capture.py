@@ -6,10 +6,9 @@ from gpuprof_client import terminal
 from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result
 from gpuprof_client.client import Client
 from gpuprof_client.commands.options import job_option, json_option, output_option, parsed_by
-from gpuprof_client.results import Capture
 from gpuprof_protos.errors import GpuprofError, UsageError
 from gpuprof_protos.manifest import CaptureOptions
-from gpuprof_protos.ranks import name_ranks, parse_ranks
+from gpuprof_protos.ranks import parse_ranks
 from gpuprof_protos.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 
 _seconds = parsed_by(parse_seconds)
@@ -97,8 +96,6 @@ def command(
         show_result(progress.latest, as_json=as_json)
         return terminal.INTERRUPTED
     show_result(capture, as_json=as_json)
-    if ranks is None:
-        _warn_of_absent_ranks(capture)
     return EXIT_CODES.get(capture.state, 0)
 
 
@@ -107,9 +104,3 @@ def _check_backend(backend: str) -> None:
         raise GpuprofError("this release cannot drive Nsight Systems (--backend cuda); use --backend torch")
     if backend not in ("auto", "torch"):
         raise UsageError(f"there is no backend {backend[:40]!r}; use auto or torch")
-
-
-def _warn_of_absent_ranks(capture: Capture) -> None:
-    if len(capture.ranks) < capture.world_size:
-        here = name_ranks(result.rank for result in capture.ranks)
-        terminal.warn(f"the job has {capture.world_size} ranks, but only {here} could be found on this node")

@@ -72,7 +72,6 @@ def _environment(job: str | None, step_on: str | None) -> dict[str, str]:
     )
     # This reaches interpreters that ignore PYTHONPATH, and launchers that replace it.
     environment.setdefault("GPUPROF_ENABLE", "1")
-    environment["GPUPROF_LAUNCH_ID"] = str(os.getpid())
     # The job may change its working directory.
     for variable in (places.RUNTIME_VARIABLE, places.DATA_VARIABLE):
         if environment.get(variable):

@@ -36,6 +36,16 @@ def add_warnings(manifest: Manifest) -> None:
     if manifest.aligned and len({result.first_step for result in marked}) > 1:
         manifest.aligned = False
         manifest.warnings.append("the ranks began at different steps, although they were given the same one")
+    if moved := [result for result in marked if result.planned_first_step not in (None, result.first_step)]:
+        manifest.warnings.append(
+            f"rank {moved[0].rank} began at step {moved[0].first_step}, not {moved[0].planned_first_step}: "
+            "the job's step numbers jumped, or an earlier window was still closing"
+        )
+    if manifest.aligned and len({result.last_step for result in marked}) > 1:
+        total = format_seconds(sum(result.stall_seconds or 0 for result in marked))
+        manifest.warnings.append(
+            f"the ranks stopped at different steps, so their stalls add up, to at most {total}"
+        )
     if slow := [result for result in manifest.ranks if result.recovered is False]:
         worst = max(
             slow, key=lambda result: (result.step_seconds_after or 0) / (result.step_seconds_before or 1)

@@ -69,16 +69,20 @@ class Options(_message.Message):
     def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("capture_id", "job_id", "ranks", "options")
+    __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_DEAD_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     job_id: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     options: Options
-    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ...) -> None: ...
+    include_dead: bool
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., include_dead: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ArmRequest(_message.Message):
     __slots__ = ("capture_id", "windows", "aligned", "last_attempt")
