@@ -9,7 +9,10 @@ from collections.abc import Callable
 from gpuprof_protos.page import BOUNDARIES, LAST_STEP_NS, STEP_BUCKETS, STEP_OFFSET
 
 _RING_SIZE = 4096
-_RECENT_STEPS = 32
+# Half of the ring, so that steps cannot overwrite what is being read.
+_MOST_READ = _RING_SIZE // 2
+_SAMPLE_SIZE = 32
+_SAMPLE_SECONDS = 5.0
 
 
 class Steps:
@@ -46,22 +49,31 @@ class Steps:
         """Valid for the last few thousand boundaries."""
         return self._ends_ns[count % _RING_SIZE] / 1e9
 
-    def durations(self, after: int, until: int, most: int = _RECENT_STEPS) -> list[float]:
-        """In seconds, of the last `most` steps between two boundary counts."""
-        first = max(after, until - most, 1)
+    def durations(self, after: int, until: int) -> list[float]:
+        """In seconds, of the steps between two boundary counts, or of the last two thousand of them."""
+        first = max(after, until - _MOST_READ, 1)
         ends = [self._ends_ns[count % _RING_SIZE] for count in range(first, until + 1)]
         return [(end - start) / 1e9 for start, end in itertools.pairwise(ends)]
 
+    def recent_durations(self, after: int = 0) -> list[float]:
+        """Of the last 32 steps or, if steps are short, of a sample from the last few seconds.
+
+        A shorter look would mostly see the load of the client that is asking.
+        """
+        count = self.count
+        readable = range(max(after + 1, count - _MOST_READ, 2), count + 1)
+        older = bisect.bisect(readable, self.ended_at(count) - _SAMPLE_SECONDS, key=self.ended_at)
+        recent = readable[max(0, min(older, len(readable) - _SAMPLE_SIZE)) :]
+        sample = recent[:: max(1, len(recent) // _SAMPLE_SIZE)]
+        return [self.ended_at(each) - self.ended_at(each - 1) for each in sample]
+
     def typical_seconds(self) -> float:
-        recent = self.durations(0, self.count)
+        recent = self.recent_durations()
         return statistics.median_low(recent) if recent else 0.0
 
 
 class StepHistogram:
     """Built by the heartbeat, to keep it off the training thread."""
-
-    # Half of the ring, so that steps cannot overwrite what is being read.
-    _MOST_AT_ONCE = _RING_SIZE // 2
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
@@ -75,10 +87,10 @@ class StepHistogram:
         if count == self._counted:
             return
         if not self._counted:
-            self._counted = max(1, count - self._MOST_AT_ONCE)
+            self._counted = max(1, count - _MOST_READ)
             self._counted_until = self._steps.ended_at(self._counted)
         until = self._steps.ended_at(count)
-        durations = self._steps.durations(self._counted, count, self._MOST_AT_ONCE)
+        durations = self._steps.durations(self._counted, count)
         for seconds in durations:
             self.bucket_counts[bisect.bisect_left(STEP_BUCKETS, seconds)] += 1
         elapsed = until - self._counted_until

@@ -143,7 +143,7 @@ class Window:
         if not claim or not request or self._steps.number < request.first_step - PREPARE_AHEAD:
             return
         began = self._steps.now()
-        undisturbed = self._steps.durations(self._undisturbed_since, self._steps.count)
+        undisturbed = self._steps.recent_durations(self._undisturbed_since)
         if len(undisturbed) >= min(_FEWEST_BASELINE_STEPS, len(self._baseline)):
             self._baseline = undisturbed
         self._recovery = None
@@ -203,7 +203,7 @@ class Window:
         keep = started_at is not None and self._slot.claim is run.claim
         error = run.end_reason or ""
         if started_at is not None and run.step_seconds is None and run.steps_recorded:
-            recent = self._steps.durations(started_at, started_at + run.steps_recorded, most=1024)
+            recent = self._steps.durations(started_at, started_at + run.steps_recorded)
             run.step_seconds = statistics.median(recent)
         self._slot.report_phase(run.claim, SAVING, started_at or 0)
         try:

@@ -31,6 +31,20 @@ def test_the_histogram_counts_every_step_even_when_the_ring_overflows():
 
 
 @pytest.mark.parametrize(
+    ("durations_ms", "typical_ms"),
+    [([2] * 3000 + [5] * 100, 2), ([100] * 500 + [200] * 30, 200), ([9000, 9000, 1, 9000], 9000), ([7], 0)],
+)
+def test_the_typical_step_ignores_a_moments_load_but_follows_a_lasting_change(durations_ms, typical_ms):
+    ends = itertools.accumulate(milliseconds * 10**6 for milliseconds in durations_ms)
+    steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: next(ends))
+
+    for _ in durations_ms:
+        steps.boundary()
+
+    assert steps.typical_seconds() == pytest.approx(typical_ms / 1000)
+
+
+@pytest.mark.parametrize(
     ("before", "after", "recovered", "seconds"),
     [
         ([0.1] * 9, [5.0] + [0.1] * 99, True, 0.1),  # The first step waited for another rank's stall.
