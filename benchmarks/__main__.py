@@ -2,12 +2,12 @@ import contextlib
 import os
 import sys
 
-from benchmarks import footprint, hook, latency, limits, many_ranks, soak, stall
+from benchmarks import footprint, hook, latency, limits, many_ranks, nsys_export, soak, stall
 from tests.support.machine import Machine
 
 BENCHMARKS = {
     module.__name__.rpartition(".")[2]: module.run
-    for module in (hook, latency, many_ranks, stall, limits, footprint, soak)
+    for module in (hook, latency, many_ranks, stall, limits, footprint, soak, nsys_export)
 }
 
 

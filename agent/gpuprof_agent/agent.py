@@ -3,32 +3,40 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 from gpuprof_agent import failure, gpu, identity
+from gpuprof_agent.cuda_recorder import CudaRecorder
 from gpuprof_agent.main_thread import Errand
 from gpuprof_agent.page_writer import PageWriter
 from gpuprof_agent.profiler import cupti, script_profiler
 from gpuprof_agent.profiler.torch_recorder import TorchRecorder, check_can_record
+from gpuprof_agent.recorder import Recorder
+from gpuprof_agent.scheduler import Scheduler
 from gpuprof_agent.server import AgentServer
 from gpuprof_agent.service import AgentService
 from gpuprof_agent.slot import Slot
 from gpuprof_agent.steps import StepHistogram, Steps
 from gpuprof_agent.window import Window
 from gpuprof_protos import page_files, places
+from gpuprof_protos.agent_messages import WindowRequest
 from gpuprof_protos.errors import GpuprofError, describe
+from gpuprof_protos.outcome import JOB_ENDED
 from gpuprof_protos.page import Stats
+from gpuprof_protos.schedule import Schedule
 
 
 class Agent:
     def __init__(self, job_name: str) -> None:
-        token = os.urandom(places.TOKEN_LENGTH // 2).hex()
+        token = self._token = os.urandom(places.TOKEN_LENGTH // 2).hex()
         self._runtime_dir = places.runtime_dirs()[0]
         self._started_at = time.time()
         self._page = PageWriter(self._runtime_dir, token)
         self.steps = Steps(self._page.counters)
         self._histogram = StepHistogram(self.steps)
         self.slot = Slot(self.steps, places.data_dir(), token, self._page.write_window)
-        self._window = Window(self.steps, self.slot, lambda request: TorchRecorder(request, self._identity))
+        self._window = Window(self.steps, self.slot, self._make_recorder)
+        self._scheduler: Scheduler | None = None
         socket_path = places.agent_socket(self._runtime_dir, token)
         self._server = AgentServer(AgentService(self), socket_path, self._heartbeat)
         self._check_overdue_step = Errand(failure.guarded(self._window.on_overdue_step))
@@ -49,14 +57,22 @@ class Agent:
         self._identity = identity.discover(job_name, self._started_at)
         self._page.write_identity(self._identity)
 
+    def follow(self, schedule: Schedule) -> None:
+        if self._scheduler is None:
+            self._scheduler = Scheduler(schedule, self.steps, self.slot, self._runtime_dir, self._token)
+            self.steps.listener = self.slot.idle_listener = self.on_boundary
+
     @failure.guarded
     def on_boundary(self) -> None:
         if failure.off_reason:
             self._window.close_if_on_this_thread("the agent is off")
             if not self._window.is_open:
                 self.steps.listener = None
-        else:
-            self._window.on_boundary()
+            return
+        first_step = self._scheduler and self._scheduler.arm_if_due(self._identity, self.on_boundary)
+        self._window.on_boundary()
+        if first_step == self.steps.number + 1:
+            self._window.skip_warm_up()
 
     def check_can_record(self) -> None:
         if not self._window.is_open:
@@ -85,7 +101,9 @@ class Agent:
     def close(self) -> None:
         """A process that exits with the profiler running dies of a segmentation fault."""
         try:
-            self._window.interrupt("the job ended")
+            self._window.interrupt(JOB_ENDED)
+            if self._scheduler:
+                self._scheduler.report_if_unreached(self._identity)
         finally:
             if claim := self.slot.claim:
                 self.slot.fail(
@@ -103,6 +121,11 @@ class Agent:
         self._server.abandon_in_child()
         self._page.close_file()
         self._window.abandon_in_child()
+
+    def _make_recorder(self, request: WindowRequest, staging: Path) -> Recorder:
+        if request.backend == "cuda":
+            return CudaRecorder(request, staging)
+        return TorchRecorder(request, self._identity)
 
     def _appear(self) -> None:
         self._server.listen()

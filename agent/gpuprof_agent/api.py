@@ -3,23 +3,44 @@
 import multiprocessing
 import operator
 import os
+from collections.abc import Iterable
 
 from gpuprof_agent import injection, lifecycle, torch_private
 from gpuprof_agent.sources import function, selection
+from gpuprof_protos import schedule as schedules
 from gpuprof_protos.manifest import MAX_STEP_NUMBER
 from gpuprof_protos.names import parse_step_function
+from gpuprof_protos.ranks import format_ranks
 
 
-def start(*, job: str | None = None, step_on: str | None = None) -> bool:
+def start(
+    *,
+    job: str | None = None,
+    step_on: str | None = None,
+    capture_steps: str | None = None,
+    ranks: str | Iterable[int] = "all",
+    backend: str = "auto",
+    output: str | os.PathLike[str] | None = None,
+) -> bool:
     """Start the agent in this process, and say whether it is running. Calling it again does no harm.
 
-    `job` and `step_on` mean the same as the flags of `gpuprof-ctl run`, which win if both are given.
+    The arguments mean the same as the flags of `gpuprof-ctl run`, which win if both are given.
     Call it on the training thread. Only a malformed argument raises.
     """
     if step_on:
         parse_step_function(step_on)
+    schedule = schedules.read_schedule(
+        {
+            schedules.STEPS_VARIABLE: capture_steps or "",
+            schedules.RANKS_VARIABLE: ranks if isinstance(ranks, str) else format_ranks(ranks) or ",",
+            schedules.BACKEND_VARIABLE: backend,
+            schedules.OUTPUT_VARIABLE: os.fspath(output or ""),
+        }
+    )
     if injection.switched_off():
         return False
+    if schedule:
+        lifecycle.set_schedule(schedule)
     if job:
         lifecycle.name_job(job)
     injection.install()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from gpuprof_protos import __version__, places
+from gpuprof_agent.cuda_recorder import attached_profiler
+from gpuprof_protos import __version__, nsys, places
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, valid_unicode
 from gpuprof_protos.page import Identity
 
@@ -26,6 +27,7 @@ def discover(job_name: str, started_at: float) -> Identity:
         world_size = max(_number(_SIZE_VARIABLES) or 1, rank + 1)
     launch_id = _launch_id(world_size)
     job_id = os.environ.get("GPUPROF_JOB") or job_name or _text(_JOB_VARIABLES) or f"{_script()}-{launch_id}"
+    under_our_nsys = nsys.launch_from_environment()
     return Identity(
         job_id=valid_unicode(job_id)[:MAX_JOB_ID_LENGTH],
         launch_id=valid_unicode(launch_id)[:MAX_JOB_ID_LENGTH],
@@ -39,6 +41,9 @@ def discover(job_name: str, started_at: float) -> Identity:
         data_dir=str(places.data_dir()),
         torch_version=str(torch.__version__),
         agent_version=__version__,
+        profiler=attached_profiler(),
+        nsys_session=valid_unicode(os.environ.get(nsys.SESSION_VARIABLE, ""))[:MAX_JOB_ID_LENGTH],
+        nsys_reports="" if under_our_nsys is None else "deferred" if under_our_nsys.deferred else "sync",
     )
 
 
@@ -54,7 +59,7 @@ def _launch_id(world_size: int) -> str:
         return str(os.getpid())
     if port := os.environ.get("MASTER_PORT"):
         return f"{os.environ.get('MASTER_ADDR', 'localhost')}-{port}"
-    return str(os.getppid())
+    return os.environ.get("GPUPROF_LAUNCHER_PID") or str(os.getppid())
 
 
 def _script() -> str:

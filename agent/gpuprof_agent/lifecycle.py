@@ -2,18 +2,22 @@
 
 import atexit
 import multiprocessing.util
+import os
 import threading
 from typing import TYPE_CHECKING
 
 import torch
 
 from gpuprof_agent import failure
+from gpuprof_protos.errors import UsageError
+from gpuprof_protos.schedule import Schedule, read_schedule
 
 if TYPE_CHECKING:
     from gpuprof_agent.agent import Agent
 
 agent: "Agent | None" = None
 _job_name = ""
+_schedule: Schedule | None = None
 _forked_from_rank = False
 _closed = False
 _starting = threading.RLock()
@@ -39,6 +43,7 @@ def activate(*, deliberately: bool) -> "Agent | None":
             agent = starting
             failure.on_turn_off = agent.turn_off
             _close_at_exit()
+            _follow_schedule(agent)
     return agent
 
 
@@ -56,6 +61,24 @@ def name_job(name: str) -> None:
     _job_name = name
     if agent:
         agent.identify(name)
+
+
+@failure.guarded
+def set_schedule(schedule: Schedule) -> None:
+    global _schedule
+    _schedule = schedule
+    if agent:
+        _follow_schedule(agent)
+
+
+def _follow_schedule(running: "Agent") -> None:
+    try:
+        schedule = read_schedule(os.environ) or _schedule
+    except UsageError as error:
+        failure.log.warning("gpuprof: the schedule in the environment is ignored: %s", error)
+        return
+    if schedule:
+        running.follow(schedule)
 
 
 def abandon_in_child() -> None:

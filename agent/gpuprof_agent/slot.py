@@ -44,6 +44,7 @@ class Slot:
         self._token = token
         self._publish = publish
         self._lock = threading.RLock()
+        self.idle_listener: Callable[[], object] | None = None
         self.claim: Claim | None = None
         self.status = WindowStatus()
 
@@ -123,7 +124,7 @@ class Slot:
     def stop_listening_if_free(self) -> None:
         with self._lock:
             if self.claim is None:
-                self._steps.listener = None
+                self._steps.listener = self.idle_listener
 
     def _set(self, claim: Claim | None) -> None:
         self.claim = claim

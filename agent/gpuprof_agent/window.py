@@ -4,6 +4,7 @@ import statistics
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gpuprof_agent.recorder import CannotRecordError, NotYetError, Recorder
 from gpuprof_agent.recovery import RecoveryWatch
@@ -48,7 +49,9 @@ class _Run:
 
 
 class Window:
-    def __init__(self, steps: Steps, slot: Slot, make_recorder: Callable[[WindowRequest], Recorder]) -> None:
+    def __init__(
+        self, steps: Steps, slot: Slot, make_recorder: Callable[[WindowRequest, Path], Recorder]
+    ) -> None:
         self._steps = steps
         self._slot = slot
         self._make_recorder = make_recorder
@@ -82,6 +85,12 @@ class Window:
             self._prepare_if_due()
         if not self._run and not self._recovery:
             self._slot.stop_listening_if_free()
+
+    def skip_warm_up(self) -> None:
+        """For a schedule whose first step is the very next one."""
+        with self._turn:
+            if (run := self._run) and run.started_at_boundary is None and run.claim is self._slot.claim:
+                run.end_reason = self._start(run)
 
     def step_is_overdue(self) -> bool:
         """An evaluation or a checkpoint can come between two boundaries, and fill memory with events."""
@@ -149,7 +158,11 @@ class Window:
         self._recovery = None
         remove(claim.staging / RAW_TRACE_NAME)
         run = _Run(
-            claim, request, self._make_recorder(request), threading.get_native_id(), self._steps.number
+            claim,
+            request,
+            self._make_recorder(request, claim.staging),
+            threading.get_native_id(),
+            self._steps.number,
         )
         self._run = run
         try:
@@ -181,8 +194,10 @@ class Window:
         if threading.current_thread() is not threading.main_thread():
             self._thread_state.farewell = getattr(self._thread_state, "farewell", None) or _Farewell(self)
         run.started_at_boundary = self._steps.count
+        began = self._steps.now()
         try:
             run.recorder.start(self._steps.number)
+            run.prepare_seconds += self._steps.now() - began
         except CannotRecordError as error:
             run.started_at_boundary = None
             return str(error)

@@ -105,7 +105,9 @@ def _print_result(capture: Capture) -> None:
     terminal.print_table(headings, map(_row, capture.ranks), state_column=1)
     for problem in _problems(capture):
         terminal.say(problem)
-    if any(result.trace for result in capture.ranks):
+    if any(result.report for result in capture.ranks):
+        terminal.say(f"Reports are in {capture.directory} (try `gpuprof-ctl report` on it, or nsys-ui)")
+    elif any(result.trace for result in capture.ranks):
         terminal.say(f"Traces are in {capture.directory} (open them at https://ui.perfetto.dev)")
     elif not capture.finished:
         terminal.say(f"It goes on without you. Get it with: gpuprof-ctl fetch {capture.capture_id}")

@@ -23,6 +23,8 @@ _COMMANDS = {
     "captures": "captures",
     "fetch": "fetch",
     "cancel": "cancel",
+    "report": "report",
+    "bench": "bench",
     "doctor": "doctor",
     "demo": "demo",
 }

@@ -86,7 +86,7 @@ class Client:
                 if on_progress:
                     on_progress(cancelled)
             raise
-        return capture if output is None else self.fetch(capture_id, output)
+        return capture if output is None or capture.waits_for_exit else self.fetch(capture_id, output)
 
     def get(self, capture_id: str) -> Capture:
         return located(self._coordinator.parts(capture_id))
@@ -98,7 +98,7 @@ class Client:
             capture = self.get(capture_id)
             if on_progress:
                 on_progress(capture)
-            if capture.finished:
+            if capture.finished or capture.waits_for_exit:
                 return capture
             time.sleep(poll_interval(time.monotonic() - began))
 
@@ -113,7 +113,8 @@ class Client:
     ) -> Capture:
         """Wait for the capture, and copy it to a directory of its own under `output`."""
         check_writable(_absolute(output))
-        self.wait(capture_id, on_progress)
+        if self.wait(capture_id, on_progress).waits_for_exit:
+            raise GpuprofError(f"capture {capture_id} has no files until its job ends; fetch it then")
         parts = self._coordinator.parts(capture_id)
         return located(parts, copy_capture(capture_id, parts, _absolute(output)))
 

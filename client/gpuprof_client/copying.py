@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from gpuprof_daemon.coordinator import Part, merge
-from gpuprof_daemon.store import encode_manifest, trace_name
+from gpuprof_daemon.store import encode_manifest
 from gpuprof_protos import manifest as manifest_format
 from gpuprof_protos.errors import FormatError, GpuprofError, describe
 from gpuprof_protos.files import private_opener, remove, write_atomically
-from gpuprof_protos.manifest import RankResult
+from gpuprof_protos.manifest import report_name, trace_name
 from gpuprof_protos.v1.node_pb2 import ReadTraceRequest
 
 
@@ -32,7 +32,14 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path) -> Path:
         for part in parts:
             for result in part.manifest.ranks:
                 if result.trace:
-                    _copy_trace(capture_id, part, result, directory)
+                    # The names are our own, so that nothing in a manifest chooses where we write.
+                    result.trace = trace_name(result.rank, part.manifest.backend)
+                    request = ReadTraceRequest(capture_id=capture_id, rank=result.rank)
+                    _copy_file(part, request, directory / result.trace, result.trace_sha256)
+                if result.report:
+                    result.report = report_name(result.rank)
+                    request = ReadTraceRequest(capture_id=capture_id, rank=result.rank, report=True)
+                    _copy_file(part, request, directory / result.report, result.report_sha256)
         write_atomically(directory / manifest_format.FILE_NAME, encode_manifest(merge(parts)))
     except OSError as error:
         raise GpuprofError(
@@ -42,20 +49,18 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path) -> Path:
     return directory
 
 
-def _copy_trace(capture_id: str, part: Part, result: RankResult, directory: Path) -> None:
-    # The name is our own, so that nothing in a manifest chooses where we write.
-    result.trace = trace_name(result.rank)
-    temporary = directory / f".{result.trace}.{os.getpid()}.tmp"
+def _copy_file(part: Part, request: ReadTraceRequest, destination: Path, sha256: str | None) -> None:
+    temporary = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
     digest = hashlib.sha256()
     try:
         with open(temporary, "wb", opener=private_opener) as file:
-            for chunk in part.node.read_trace(ReadTraceRequest(capture_id=capture_id, rank=result.rank)):
+            for chunk in part.node.read_trace(request):
                 digest.update(chunk.data)
                 file.write(chunk.data)
-        if digest.hexdigest() != result.trace_sha256:
+        if digest.hexdigest() != sha256:
             raise FormatError(
-                f"{part.directory / result.trace} has changed since it was checked; capture again"
+                f"{part.directory / destination.name} has changed since it was checked; capture again"
             )
-        temporary.replace(directory / result.trace)
+        temporary.replace(destination)
     finally:
         remove(temporary)

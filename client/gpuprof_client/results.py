@@ -26,9 +26,11 @@ class RankInfo:
 
 @dataclass
 class Capture(Manifest):
-    """A manifest with its place. Each rank's `trace` is an absolute path."""
+    """A manifest with its place. Each rank's `trace` and `report` are absolute paths."""
 
     directory: str = ""
+    waits_for_exit: bool = False
+    """Its nsys writes the reports only when the job ends."""
 
 
 def rank_info(rank: node_pb2.Rank) -> RankInfo:
@@ -51,8 +53,15 @@ def rank_info(rank: node_pb2.Rank) -> RankInfo:
 def located(parts: list[Part], copy: Path | None = None) -> Capture:
     directories = {result.rank: copy or part.directory for part in parts for result in part.manifest.ranks}
     capture = Capture(**vars(merge(parts)), directory=str(copy or parts[0].directory))
+    capture.waits_for_exit = not capture.finished and all(
+        part.waits_for_exit or part.manifest.finished for part in parts
+    )
     capture.ranks = [
-        replace(result, trace=str(directories[result.rank] / result.trace)) if result.trace else result
+        replace(
+            result,
+            trace=result.trace and str(directories[result.rank] / result.trace),
+            report=result.report and str(directories[result.rank] / result.report),
+        )
         for result in capture.ranks
     ]
     return capture

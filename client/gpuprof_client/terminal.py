@@ -42,7 +42,9 @@ def warn(message: str) -> None:
     note(f"warning: {message}")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, state_column: int) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, state_column: int | None = None
+) -> None:
     """Cells are never cut or folded, because people copy ids and paths from them."""
     lines = [[_encodable("-" if cell is None else str(cell), sys.stdout) for cell in row] for row in rows]
     if headings:
@@ -50,7 +52,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, st
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = [cell.ljust(width) for cell, width in zip(line[:-1], widths, strict=False)] + line[-1:]
-        if line[state_column] in _COLOURS and not os.environ.get("NO_COLOR"):
+        if state_column is not None and line[state_column] in _COLOURS and not os.environ.get("NO_COLOR"):
             cells[state_column] = click.style(cells[state_column], fg=_COLOURS[line[state_column]])
         click.echo("  ".join(cells))
 

@@ -3,10 +3,10 @@
 import contextlib
 import shutil
 import time
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
-from gpuprof_daemon import discovery
+from gpuprof_daemon import backends, discovery
 from gpuprof_daemon.agent_client import Call, call_agents
 from gpuprof_daemon.page_reader import RankView
 from gpuprof_daemon.rank_progress import end_without_trace, observe
@@ -38,6 +38,7 @@ def reserve(
     capture_id = check_capture_id(request.capture_id)
     options = _options(request.options)
     views = _choose(request, live)
+    options = replace(options, backend=backends.choose_backend(options, list(views.values()), live))
     places.check_data_dir(store.data_dir, create=True)
     with contextlib.suppress(NotFoundError):
         if store.read_manifest(capture_id).finished:
@@ -52,7 +53,11 @@ def reserve(
         options,
         [],
     )
+    manifest.backend = options.backend
     manifest.warnings += request.warnings
+    manifest.warnings += backends.warnings_about(
+        options.backend, {view.identity.nsys_reports for view in views.values()}
+    )
     for dead in discovery.dead_peers(list(views.values())) if request.include_dead else []:
         manifest.ranks.append(
             RankResult(dead.identity.rank, dead.identity.host, FAILED, "the process had already ended")

@@ -34,6 +34,7 @@ class Part:
     node: Node
     directory: Path
     manifest: Manifest
+    waits_for_exit: bool
 
 
 class Coordinator:
@@ -184,7 +185,9 @@ def merge(parts: Sequence[Part]) -> Manifest:
 
 
 def _part(node: Node, capture: pb.Capture) -> Part:
-    return Part(node, Path(capture.directory), decode_manifest(capture.manifest_json.encode()))
+    return Part(
+        node, Path(capture.directory), decode_manifest(capture.manifest_json.encode()), capture.waits_for_exit
+    )
 
 
 def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

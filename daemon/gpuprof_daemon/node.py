@@ -8,11 +8,12 @@ from typing import Protocol
 from gpuprof_daemon import discovery
 from gpuprof_daemon.finisher.launcher import Launcher
 from gpuprof_daemon.page_reader import RankView
-from gpuprof_daemon.rank_progress import show_live_progress
+from gpuprof_daemon.rank_progress import show_live_progress, waits_for_exit
 from gpuprof_daemon.retention import Retention, enforce
-from gpuprof_daemon.store import Store, encode_manifest, trace_name
+from gpuprof_daemon.store import Store, encode_manifest
 from gpuprof_protos import page_files
 from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, describe
+from gpuprof_protos.manifest import report_name, trace_name
 from gpuprof_protos.v1 import node_pb2 as pb
 
 _CHUNK_BYTES = 1 << 20
@@ -74,6 +75,7 @@ class NodeService:
             capture_id=manifest.capture_id,
             state=manifest.state,
             directory=str(self._store.directory(manifest.capture_id)),
+            waits_for_exit=waits_for_exit(record),
             manifest_json=encode_manifest(manifest).decode(),
         )
 
@@ -89,8 +91,9 @@ class NodeService:
         return response
 
     def read_trace(self, request: pb.ReadTraceRequest) -> Iterator[pb.Chunk]:
-        path = self._store.directory(request.capture_id) / trace_name(request.rank)
-        self._store.read_manifest(request.capture_id)
+        backend = self._store.read_manifest(request.capture_id).backend
+        name = report_name(request.rank) if request.report else trace_name(request.rank, backend)
+        path = self._store.directory(request.capture_id) / name
         try:
             with path.open("rb") as trace:
                 while data := trace.read(_CHUNK_BYTES):

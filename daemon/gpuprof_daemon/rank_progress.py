@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpuprof_daemon.page_reader import RankView, read_page
-from gpuprof_daemon.store import Assignment
+from gpuprof_daemon.store import Assignment, Record
 from gpuprof_protos import outcome as outcome_format
 from gpuprof_protos.errors import FormatError
 from gpuprof_protos.files import read_small
@@ -34,6 +34,26 @@ def show_live_progress(result: RankResult, capture_id: str, assignment: Assignme
     elif view and view.window.capture_id == capture_id and view.window.phase != ARMED:
         result.state = RECORDING if view.window.phase == RECORDING else PENDING
         result.steps_recorded = min(view.boundaries - view.window.started_at_boundary, result.steps)
+
+
+def waits_for_exit(record: Record) -> bool:
+    """Whether every rank that is left has had its window, and lives on under an nsys that writes at exit."""
+    unfinished = [result.rank for result in record.manifest.ranks if not result.finished]
+    if (
+        record.manifest.backend != "cuda"
+        or not unfinished
+        or not record.assignments.keys() >= set(unfinished)
+    ):
+        return False
+    seen = (observe(record.manifest.capture_id, record.assignments[rank]) for rank in unfinished)
+    return all(
+        view
+        and view.pid is not None
+        and view.identity.nsys_reports == "deferred"
+        and outcome
+        and outcome.has_trace
+        for view, outcome in seen
+    )
 
 
 def end_without_trace(result: RankResult, state: str, error: str) -> None:

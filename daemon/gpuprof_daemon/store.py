@@ -61,10 +61,6 @@ def decode_manifest(text: bytes) -> Manifest:
     return manifest
 
 
-def trace_name(rank: int) -> str:
-    return f"rank-{rank}.pt.trace.json.gz"
-
-
 class Store:
     def __init__(self, data_dir: Path) -> None:
         self.data_dir = data_dir

@@ -44,6 +44,7 @@ class WindowRequest:
     max_stall_seconds: float = 0.0
     max_memory_bytes: int = 0
     timeout_seconds: float = 0.0
+    backend: str = ""
 
 
 @dataclass(frozen=True)

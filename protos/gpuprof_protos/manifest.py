@@ -27,8 +27,10 @@ class CaptureOptions:
     max_stall_seconds: float = 30.0
     max_memory_bytes: int = 2 << 30
     timeout_seconds: float = 60.0
+    backend: str = "auto"
 
     def check(self) -> None:
+        check_backend(self.backend)
         if self.light and (self.shapes or self.stacks or self.memory):
             raise UsageError("--light records no operators, so it excludes --shapes, --stacks and --memory")
         for name in ("max_stall_seconds", "max_memory_bytes", "timeout_seconds"):
@@ -50,6 +52,9 @@ class RankResult:
     trace: str | None = None
     trace_bytes: int | None = None
     trace_sha256: str | None = None
+    report: str | None = None
+    report_bytes: int | None = None
+    report_sha256: str | None = None
     kernel_count: int | None = None
     prepare_seconds: float | None = None
     stall_seconds: float | None = None
@@ -86,6 +91,26 @@ class Manifest:
     @property
     def finished(self) -> bool:
         return self.state in FINAL_CAPTURE_STATES
+
+
+def check_backend(backend: str) -> str:
+    if backend not in ("auto", "torch", "cuda"):
+        raise UsageError(f"there is no backend {backend[:40]!r}; use auto, torch or cuda")
+    return backend
+
+
+def resolve_backend(backend: str, attached_profilers: list[str]) -> str:
+    if backend != "auto":
+        return backend
+    return "cuda" if all(profiler == "nsys" for profiler in attached_profilers) else "torch"
+
+
+def trace_name(rank: int, backend: str) -> str:
+    return f"rank-{rank}.sqlite" if backend == "cuda" else f"rank-{rank}.pt.trace.json.gz"
+
+
+def report_name(rank: int) -> str:
+    return f"rank-{rank}.nsys-rep"
 
 
 def overall_state(ranks: list[RankResult]) -> str:

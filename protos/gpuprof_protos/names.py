@@ -7,7 +7,8 @@ import time
 from gpuprof_protos.errors import UsageError
 
 MAX_JOB_ID_LENGTH = 128
-_CAPTURE_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
+_SCHEDULED_ID = re.compile(r"step[0-9]{1,19}-[0-9a-f]{8}")
+_CAPTURE_ID = re.compile(rf"[0-9]{{8}}-[0-9]{{6}}-[0-9a-f]{{6}}|{_SCHEDULED_ID.pattern}")
 
 
 def new_capture_id() -> str:
@@ -16,6 +17,10 @@ def new_capture_id() -> str:
 
 def is_capture_id(text: str) -> bool:
     return _CAPTURE_ID.fullmatch(text) is not None
+
+
+def is_scheduled_capture_id(text: str) -> bool:
+    return _SCHEDULED_ID.fullmatch(text) is not None
 
 
 def check_capture_id(text: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 VERSION = 1
 RAW_TRACE_NAME = "trace.json"
 OUTCOME_NAME = "outcome.json"
+JOB_ENDED = "the job ended"
 # A rank records an empty range of this name, followed by the step's number, at each boundary.
 BOUNDARY_MARK = "gpuprof::boundary#"
 

@@ -46,6 +46,11 @@ class Identity:
     data_dir: str
     torch_version: str
     agent_version: str
+    profiler: str = ""
+    """The CUDA profiler that is attached from outside, if any."""
+    nsys_session: str = ""
+    nsys_reports: str = ""
+    """Under `run --nsys`, when reports are written: `sync`, after each window, or `deferred`, at exit."""
 
 
 @dataclass(frozen=True)

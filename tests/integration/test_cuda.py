@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuprof_client import CaptureOptions
-from tests.support import traces
+from gpuprof_client import CaptureOptions, GpuprofError
+from tests.support import needs, traces
 from tests.support.machine import wait_until
 from tests.support.reference import assert_unharmed
 
@@ -43,10 +43,37 @@ def test_teardown_is_a_choice_and_is_refused_with_cuda_graphs(machine, client):
     assert "at the end TEARDOWN_CUPTI=None;" in job.stdout
 
 
-def test_a_gpu_rank_under_nsys_is_refused(machine, client):
+def test_torch_is_refused_on_a_gpu_rank_under_nsys(machine, client):
     machine.train("pretend_gpu.py", NSYS_PROFILING_SESSION_ID="1")
 
-    assert "Nsight Systems" in client.capture(steps=1).ranks[0].error
+    machine.wait_for(lambda: machine.ranks()[0].stats.gpus, "the GPU to be published")
+
+    with pytest.raises(GpuprofError, match="--backend cuda"):
+        client.capture(steps=1, options=CaptureOptions(backend="torch"))
+
+
+def test_cuda_profiler_calls_come_in_order_and_their_errors_are_reported(machine, client):
+    job = machine.train("pretend_gpu.py", CUDA_INJECTION64_PATH="libcuinj64.so")
+    cuda = CaptureOptions(backend="cuda")
+
+    capture = client.capture(steps=2, options=cuda)
+
+    (result,) = capture.ranks
+    first, last = f"ProfilerStep#{result.first_step}", f"ProfilerStep#{result.last_step}"
+    assert (result.state, result.trace, result.last_step - result.first_step) == ("complete", None, 1)
+    assert "has not seen or checked" in capture.warnings[0]
+    assert job.stdout.split(";\n")[:-1] == [
+        "cudaProfilerStart",
+        *(f"begin {first}", f"end {first}", f"begin {last}", f"end {last}"),
+        "synchronize 1",
+        "cudaProfilerStop",
+    ]
+    for call in ("cudaProfilerStop", "cudaProfilerStart"):
+        machine.tell(f"{call} fails")
+        (result,) = client.capture(steps=1, options=cuda).ranks
+        assert (result.state, result.error) == ("failed", f"{call} failed with error 35: old driver")
+    assert job.stdout.count("cudaProfilerStop") == 2
+    assert_unharmed(machine, job)
 
 
 def gpu_count():
@@ -106,3 +133,33 @@ def test_a_real_gpu_job_that_ends_in_the_window_exits_normally(machine, client):
 
     assert job.code == 0
     assert client.wait(capture.capture_id).ranks[0].state == "truncated"
+
+
+@pytest.mark.gpu
+def test_real_cuda_profiler_windows_under_nsys(machine, client):
+    needs.program("nsys")
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "INIT_METHOD": f"file://{machine.home}/store"}
+    job = machine.train("on_gpu.py", run=["--nsys"], **alone)
+
+    for _ in range(2):
+        capture = client.capture(steps=5)
+        assert (capture.backend, capture.state) == ("cuda", "complete")
+        (summary,) = machine.ctl("report", capture.directory, "--json").json["ranks"]
+        assert [step["gpu_us"] > 0 for step in summary["steps"]] == [True] * 5
+
+    machine.tell("stop")
+    assert job.code == 0
+
+
+@pytest.mark.gpu
+def test_bench_counts_only_real_kernels_between_the_profiler_calls(machine):
+    needs.program("nsys")
+    script = "import torch; x = torch.ones(9).cuda(); x.sin(); p = torch.cuda.profiler; p.start(); x.cos(); "
+    script += "torch.cuda.synchronize(); p.stop()"
+
+    timing = machine.ctl(
+        "bench", "--between-calls", "--json", "--", machine.bin / "python", "-c", script
+    ).json
+
+    assert timing["profile"]["kernel_count"] == 1
+    assert timing["gpu_time_us"] > 0

@@ -13,7 +13,7 @@ reached = threading.Event()
 
 
 def end(recorded):
-    if recorded != 3:
+    if recorded != 3 or how == "never":
         return False
     if how == "exception":
         raise ValueError("the job's own error")

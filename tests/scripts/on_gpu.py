@@ -14,7 +14,9 @@ if sys.argv[1:] == ["graph"]:
     graph, static = torch.cuda.CUDAGraph(), torch.zeros(8, device=device)
     with torch.cuda.graph(graph):
         doubled = static * 2
-torch.distributed.init_process_group("nccl")
+torch.distributed.init_process_group(
+    "nccl", os.environ.get("INIT_METHOD"), rank=toy.rank(), world_size=int(os.environ["WORLD_SIZE"])
+)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 loader = torch.utils.data.DataLoader(torch.arange(2), num_workers=1)

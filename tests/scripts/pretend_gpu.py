@@ -16,7 +16,19 @@ def note_stop():
     return stop()
 
 
+def runtime_call(name):
+    def call():
+        print(f"{name};")
+        return 35 if toy.told(f"{name} fails") else 0
+
+    return call
+
+
 def use_gpu():
+    calls = {name: runtime_call(name) for name in ("cudaProfilerStart", "cudaProfilerStop")}
+    torch.cuda.cudart = lambda: types.SimpleNamespace(**calls, cudaGetErrorString=lambda code: "old driver")
+    torch.cuda.nvtx.range_start = lambda name: print(f"begin {name};") or name
+    torch.cuda.nvtx.range_end = lambda name: print(f"end {name};")
     warnings.filterwarnings("ignore", "CUDA is not available")
     bytes_held = {"allocated_bytes": {"all": {"current": 1000}}, "reserved_bytes": {"all": {"current": 4000}}}
     torch.cuda.device_count = lambda: 2

@@ -48,6 +48,7 @@ class Process:
                 stdout=out,
                 stderr=err,
                 cwd=cwd,
+                start_new_session=True,  # nsys can signal its whole process group.
             )
         self.pid = self.popen.pid
 

@@ -3,14 +3,13 @@
 import gzip
 import io
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuprof_analysis.finishing import TraceFacts, finish_trace
-from gpuprof_daemon.finisher.trace_job import FinishedTrace
+from gpuprof_daemon.finisher.trace_job import FinishedTrace, StoredFile
 from gpuprof_daemon.finisher.verdict import judge_trace
 from gpuprof_protos.errors import FormatError
 from gpuprof_protos.manifest import RankResult
@@ -95,7 +94,7 @@ def test_complete_means_that_the_file_bears_the_rank_out(facts, uses_gpu, state,
     result = RankResult(5, "host", steps=2)
     outcome = Outcome("id", 1, has_trace=True, steps_recorded=2, first_step=2, last_step=3, uses_gpu=uses_gpu)
 
-    judge_trace(result, outcome, FinishedTrace(Path("trace"), facts, 1, ""))
+    judge_trace(result, outcome, FinishedTrace(facts, StoredFile("trace", 1, "")))
 
     assert result.state == state
     assert reason in (result.error or "")

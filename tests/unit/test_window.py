@@ -77,7 +77,7 @@ class WindowMachine(RuleBasedStateMachine):
         self.recorders, self.faults, self.requests, self.disturbed, self.outcomes = [], {}, {}, set(), {}
         self.steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: self.now_ns)
         self.slot = Slot(self.steps, self.directory, "token", self.published)
-        self.window = Window(self.steps, self.slot, lambda request: StrictRecorder(self, request))
+        self.window = Window(self.steps, self.slot, lambda request, _: StrictRecorder(self, request))
 
     def open_recorders(self):
         return [recorder for recorder in self.recorders if recorder.state not in ("new", "stopped")]

@@ -47,8 +47,10 @@ class TorchRecorder:
         if script_profiler.is_active or torch_private.any_profiler_is_recording():
             raise CannotRecordError(f"{_SCRIPT_PROFILER}; try again when it has finished")
         if self._cuda:
-            if "NSYS_PROFILING_SESSION_ID" in os.environ:
-                raise CannotRecordError("it runs under Nsight Systems, and CUPTI serves one profiler only")
+            if self._rank.profiler == "nsys":
+                raise CannotRecordError(
+                    "it runs under Nsight Systems, and CUPTI serves one profiler; use --backend cuda"
+                )
             cupti.check(teardown=self._request.cupti_teardown)
         child_exit.note_profiler_use()
         script_profiler.note_our_prepare()

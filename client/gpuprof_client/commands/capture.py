@@ -6,7 +6,6 @@ from gpuprof_client import terminal
 from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result
 from gpuprof_client.client import Client
 from gpuprof_client.commands.options import job_option, json_option, output_option, parsed_by
-from gpuprof_protos.errors import GpuprofError, UsageError
 from gpuprof_protos.manifest import CaptureOptions
 from gpuprof_protos.ranks import parse_ranks
 from gpuprof_protos.units import format_bytes, format_seconds, parse_bytes, parse_seconds
@@ -22,7 +21,12 @@ _seconds = parsed_by(parse_seconds)
 @click.option("--steps", metavar="N", type=int, help="How many steps to record.")
 @click.option("--duration", metavar="TIME", callback=_seconds, help="Or how long, rounded up to whole steps.")
 @click.option("--at-step", metavar="K", type=int, help="Begin with step K, not as soon as possible.")
-@click.option("--backend", metavar="auto|torch", default="auto", help="Which profiler to use.")
+@click.option(
+    "--backend",
+    metavar="auto|torch|cuda",
+    default="auto",
+    help="auto is cuda under nsys, and otherwise torch.",
+)
 @click.option("--shapes", is_flag=True, help="Record operators' input shapes.")
 @click.option("--stacks", is_flag=True, help="Record Python calls.")
 @click.option("--memory", is_flag=True, help="Record tensor allocations.")
@@ -61,7 +65,6 @@ def command(
     steps: int | None,
     duration: float | None,
     at_step: int | None,
-    backend: str,
     output: str | None,
     no_wait: bool,
     as_json: bool,
@@ -75,7 +78,6 @@ def command(
     \b
     gpuprof-ctl capture --ranks 0,3 --steps 20
     """
-    _check_backend(backend)
     progress = LiveProgress()
     try:
         with Client() as client, progress:
@@ -97,10 +99,3 @@ def command(
         return terminal.INTERRUPTED
     show_result(capture, as_json=as_json)
     return EXIT_CODES.get(capture.state, 0)
-
-
-def _check_backend(backend: str) -> None:
-    if backend == "cuda":
-        raise GpuprofError("this release cannot drive Nsight Systems (--backend cuda); use --backend torch")
-    if backend not in ("auto", "torch"):
-        raise UsageError(f"there is no backend {backend[:40]!r}; use auto or torch")

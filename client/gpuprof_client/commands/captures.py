@@ -40,5 +40,5 @@ def _row(capture: Capture) -> list[object]:
         capture.state,
         format_ranks(result.rank for result in capture.ranks),
         "various" if len(spans) > 1 else next(iter(spans), None),
-        format_bytes(sum(result.trace_bytes or 0 for result in capture.ranks)),
+        format_bytes(sum((result.trace_bytes or 0) + (result.report_bytes or 0) for result in capture.ranks)),
     ]

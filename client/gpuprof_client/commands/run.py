@@ -1,18 +1,24 @@
 import importlib.util
 import os
-import signal
+import sys
 from pathlib import Path
 
 import click
 
-from gpuprof_client import terminal
-from gpuprof_client.commands.options import parsed_by
-from gpuprof_protos import places
-from gpuprof_protos.errors import GpuprofError, UsageError, describe
+from gpuprof_client import processes
+from gpuprof_client.commands.options import output_option, parsed_by
+from gpuprof_client.copying import check_writable
+from gpuprof_protos import nsys, places
+from gpuprof_protos import schedule as schedules
+from gpuprof_protos.errors import GpuprofError, UsageError
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, parse_step_function
 
-# As a shell gives them.
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_SCHEDULE_VARIABLES = {
+    "capture_steps": schedules.STEPS_VARIABLE,
+    "ranks": schedules.RANKS_VARIABLE,
+    "backend": schedules.BACKEND_VARIABLE,
+    "output": schedules.OUTPUT_VARIABLE,
+}
 
 
 def _checked_function(text: str) -> str:
@@ -28,8 +34,25 @@ def _checked_function(text: str) -> str:
     callback=parsed_by(_checked_function),
     help="End a step whenever this function returns.",
 )
+@click.option("--nsys", "under_nsys", is_flag=True, help="Launch one rank under Nsight Systems.")
+@click.option(
+    "--capture-steps",
+    metavar="A:B|A:|A:B/EVERY",
+    help="Capture these steps with no client: 10:20, 10: or 100:101/1000.",
+)
+@click.option("--ranks", metavar="0,3|0-7|all", help="The ranks of --capture-steps. By default, all.")
+@click.option(
+    "--backend", metavar="auto|torch|cuda", help="The backend of --capture-steps. By default, auto."
+)
+@output_option(None)
 @click.argument("arguments", nargs=-1, metavar="-- COMMAND...")
-def command(job: str | None, step_on: str | None, arguments: tuple[str, ...]) -> int:
+def command(
+    job: str | None,
+    step_on: str | None,
+    under_nsys: bool,
+    arguments: tuple[str, ...],
+    **schedule_flags: str | None,
+) -> int:
     """Run a command with the agent in each of its ranks.
 
     The script needs no change, and nothing is profiled until you ask.
@@ -42,21 +65,42 @@ def command(job: str | None, step_on: str | None, arguments: tuple[str, ...]) ->
             "there is no command to run; write it after --, as in `gpuprof-ctl run -- python train.py`"
         )
     environment = _environment(job, step_on)
+    scheduled = _add_schedule(environment, schedule_flags, under_nsys)
     places.check_runtime_dir(places.runtime_dirs()[0], create=True)
     places.check_data_dir(places.data_dir())
-    # Python ignores these, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        # Replacing this process leaves the command's signals and exit code exactly as they would be.
-        os.execvpe(arguments[0], arguments, environment)
-    except (OSError, ValueError) as error:
-        reason = describe(error) if isinstance(error, OSError) else error
-        hint = (
-            f"try `-- python {arguments[0]}`" if arguments[0].endswith(".py") else "check its name and PATH"
-        )
-        terminal.note(f"gpuprof-ctl: cannot run {arguments[0]!r}: {reason}; {hint}")
-        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+    if not under_nsys and not scheduled:
+        processes.replace_this_process(arguments, environment)
+    from gpuprof_client.supervisor import supervise
+
+    # The rank's parent will be this process or nsys, not the launcher that it shares with its peers.
+    if any(name in environment for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")):
+        environment["GPUPROF_LAUNCHER_PID"] = str(os.getppid())
+    return processes.exit_as(supervise(arguments, environment, under_nsys=under_nsys, scheduled=scheduled))
+
+
+def _add_schedule(environment: dict[str, str], flags: dict[str, str | None], under_nsys: bool) -> bool:
+    given = {_SCHEDULE_VARIABLES[flag]: value for flag, value in flags.items() if value is not None}
+    environment.update(given)
+    schedule = schedules.read_schedule(environment)
+    if schedule is None:
+        if given:
+            raise UsageError(
+                "--ranks, --backend and -o belong to a schedule; add one, as in --capture-steps 10:20"
+            )
+        return False
+    if schedule.backend == "cuda" and not under_nsys and not _may_have_profiler(environment):
+        raise UsageError("--backend cuda records nothing without a profiler; add --nsys")
+    if schedule.output:
+        check_writable(Path(schedule.output))
+        environment[schedules.OUTPUT_VARIABLE] = schedule.output
+    return True
+
+
+def _may_have_profiler(environment: dict[str, str]) -> bool:
+    """The profiler may be around this command, or be the start of the command that it runs."""
+    attached = (nsys.SESSION_VARIABLE, "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR")
+    words = {os.path.basename(word) for word in sys.argv}
+    return any(name in environment for name in attached) or bool(words & {"nsys", "ncu", "nvprof", "--nsys"})
 
 
 def _environment(job: str | None, step_on: str | None) -> dict[str, str]:

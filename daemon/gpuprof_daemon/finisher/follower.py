@@ -5,11 +5,12 @@ from pathlib import Path
 
 import psutil
 
-from gpuprof_daemon.finisher.trace_job import FinishedTrace, TraceJob
-from gpuprof_daemon.finisher.verdict import judge_trace
+from gpuprof_daemon.finisher.nsys_report import nsys_is_running, read_pointer
+from gpuprof_daemon.finisher.trace_job import FinishedTrace, TraceJob, finish_nsys_report, finish_torch_trace
+from gpuprof_daemon.finisher.verdict import DIED, judge_trace, take_ranks_word
 from gpuprof_daemon.page_reader import RankView
 from gpuprof_daemon.rank_progress import end_without_trace, observe
-from gpuprof_daemon.store import Assignment, trace_name
+from gpuprof_daemon.store import Assignment
 from gpuprof_protos import outcome as outcome_format
 from gpuprof_protos.manifest import FAILED, RECORDING, Manifest, RankResult, patience_seconds
 from gpuprof_protos.outcome import Outcome
@@ -39,6 +40,9 @@ class Follower:
             self._progress, self._progress_at = progress, time.monotonic()
         if outcome and not self._outcome:
             self._outcome, self._outcome_at = outcome, time.monotonic()
+        if not self._outcome and self._has_died(view) and read_pointer(self.assignment):
+            # nsys outlives the rank, and writes what it had.
+            self._outcome = Outcome(self._capture_id, self.assignment.sequence, DIED, has_trace=True)
         if self._outcome:
             self._collect(result, self._outcome, view, may_start_job)
         elif reason := self._reason_to_give_up(view):
@@ -62,12 +66,24 @@ class Follower:
         elif self.job and self.job.answer.poll():
             self._trace, self.job = self.job.result(), None
         elif self._trace is None and not self.job and may_start_job:
-            raw = Path(self.assignment.staging) / outcome_format.RAW_TRACE_NAME
-            self.job = TraceJob(raw, self._directory / trace_name(result.rank))
+            self._start_job(result, outcome, view)
         if isinstance(self._trace, str):
             end_without_trace(result, FAILED, self._trace)
         elif self._trace and not self._awaits_recovery(result, outcome, view):
             judge_trace(result, outcome, self._trace)
+
+    def _start_job(self, result: RankResult, outcome: Outcome, view: RankView | None) -> None:
+        if self._options.backend != "cuda":
+            raw = Path(self.assignment.staging) / outcome_format.RAW_TRACE_NAME
+            self.job = TraceJob(lambda: finish_torch_trace(raw, self._directory, result.rank))
+        elif (pointer := read_pointer(self.assignment)) is None:
+            if not self._awaits_recovery(result, outcome, view):
+                take_ranks_word(result, outcome)
+        elif not ((pointer.launch.deferred or outcome.error == DIED) and nsys_is_running(pointer.launch)):
+            self.job = TraceJob(lambda: finish_nsys_report(pointer, self._directory, result.rank))
+
+    def _has_died(self, view: RankView | None) -> bool:
+        return view.pid is None if view else _is_gone(self.assignment.pid)
 
     def _awaits_recovery(self, result: RankResult, outcome: Outcome, view: RankView | None) -> bool:
         if view is None:
@@ -87,8 +103,8 @@ class Follower:
         )
 
     def _reason_to_give_up(self, view: RankView | None) -> str:
-        if view.pid is None if view else _is_gone(self.assignment.pid):
-            return "the process died before it saved a trace"
+        if self._has_died(view):
+            return f"{DIED} before it saved a trace"
         if view and view.stats.off_reason:
             return f"its agent is off: {view.stats.off_reason}"
         if view and view.window.capture_id != self._capture_id:

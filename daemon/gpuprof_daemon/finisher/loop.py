@@ -88,8 +88,12 @@ def _close(store: Store, capture_id: str, runtime_dir: Path, retention: Retentio
         for assignment in record.assignments.values():
             shutil.rmtree(assignment.staging, ignore_errors=True)
         add_warnings(manifest)
+        manifest.warnings = list(dict.fromkeys(manifest.warnings))
+        # A slower rank of a schedule can join a capture that has been closed and counted.
+        counted = manifest.finished_at is not None
         manifest.state, manifest.finished_at = overall_state(manifest.ranks), time.time()
         with contextlib.suppress(OSError):
             enforce(retention, store)
         with contextlib.suppress(OSError):
-            capture_counts.add(runtime_dir, manifest.state)
+            if not counted:
+                capture_counts.add(runtime_dir, manifest.state)

@@ -1,36 +1,46 @@
-"""Check and compress one trace in a child process, at low priority and with capped memory."""
+"""Check one rank's trace in a child process, at low priority and with capped memory."""
 
 import contextlib
 import hashlib
 import multiprocessing
 import os
 import resource
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from gpuprof_analysis.finishing import TraceFacts, finish_trace
-from gpuprof_protos.errors import FormatError, describe
+from gpuprof_daemon.finisher import nsys_report
+from gpuprof_protos.errors import GpuprofError, describe
 from gpuprof_protos.files import private_opener, remove
+from gpuprof_protos.manifest import report_name, trace_name
+from gpuprof_protos.nsys import ReportPointer
 
 _MEMORY_CAP_BYTES = 2 << 30
 _NICENESS = 10
 
 
 @dataclass(frozen=True)
-class FinishedTrace:
-    path: Path
-    facts: TraceFacts
+class StoredFile:
+    name: str
     size: int
     sha256: str
 
 
+@dataclass(frozen=True)
+class FinishedTrace:
+    facts: TraceFacts
+    trace: StoredFile
+    report: StoredFile | None = None
+
+
 class TraceJob:
-    def __init__(self, raw: Path, destination: Path) -> None:
+    def __init__(self, work: Callable[[], FinishedTrace]) -> None:
         # The finisher has no threads, so forking is safe, and saves starting an interpreter.
         context = multiprocessing.get_context("fork")
         self.answer, answering = context.Pipe(duplex=False)
-        self._process = context.Process(target=_work, args=(raw, destination, answering), daemon=True)
+        self._process = context.Process(target=_run, args=(work, answering), daemon=True)
         self._process.start()
         answering.close()
 
@@ -49,31 +59,44 @@ class TraceJob:
         self.answer.close()
 
 
-def _work(raw: Path, destination: Path, answering: "Connection[FinishedTrace | str, None]") -> None:
-    os.nice(_NICENESS)
+def finish_torch_trace(raw: Path, directory: Path, rank: int) -> FinishedTrace:
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES))
+    destination = directory / trace_name(rank, "torch")
     temporary = destination.with_name(f".{destination.name}.tmp")
+    try:
+        with raw.open("rb") as source, open(temporary, "wb", opener=private_opener) as out:
+            facts = finish_trace(source, out)
+        temporary.replace(destination)
+    finally:
+        remove(temporary)
+    return FinishedTrace(facts, _describe_file(destination))
+
+
+def finish_nsys_report(pointer: ReportPointer, directory: Path, rank: int) -> FinishedTrace:
+    """With no memory cap: nsys reserves far more address space than it uses."""
+    report, sqlite = directory / report_name(rank), directory / trace_name(rank, "cuda")
+    facts = nsys_report.collect(pointer, rank, report, sqlite)
+    return FinishedTrace(facts, _describe_file(sqlite), _describe_file(report))
+
+
+def _run(work: Callable[[], FinishedTrace], answering: "Connection[FinishedTrace | str, None]") -> None:
+    os.nice(_NICENESS)
     answer: FinishedTrace | str
     try:
-        answer = _finish(raw, temporary, destination)
-    except FormatError as error:
-        answer = f"torch wrote a trace that cannot be read: {error}"
+        answer = work()
+    except GpuprofError as error:
+        answer = f"its trace cannot be read: {error}"
     except OSError as error:
         answer = f"the trace could not be checked and stored: {describe(error)}"
     except MemoryError:
         answer = f"checking the trace took more than {_MEMORY_CAP_BYTES >> 30} GiB of memory"
-    remove(temporary)
     answering.send(answer)
 
 
-def _finish(raw: Path, temporary: Path, destination: Path) -> FinishedTrace:
+def _describe_file(path: Path) -> StoredFile:
     digest = hashlib.sha256()
-    with raw.open("rb") as source, open(temporary, "w+b", opener=private_opener) as out:
-        facts = finish_trace(source, out)
-        size = out.tell()
-        out.seek(0)
-        while chunk := out.read(1 << 20):
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
             digest.update(chunk)
-    temporary.replace(destination)
-    return FinishedTrace(destination, facts, size, digest.hexdigest())
+    return StoredFile(path.name, path.stat().st_size, digest.hexdigest())

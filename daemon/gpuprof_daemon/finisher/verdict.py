@@ -1,34 +1,58 @@
 """Judge a rank by its trace, and a capture by its ranks."""
 
 from gpuprof_daemon.finisher.trace_job import FinishedTrace
-from gpuprof_protos.manifest import COMPLETE, FAILED, TRUNCATED, Manifest, RankResult
-from gpuprof_protos.outcome import Outcome
+from gpuprof_protos.manifest import COMPLETE, FAILED, MAX_STEPS, TRUNCATED, Manifest, RankResult
+from gpuprof_protos.outcome import JOB_ENDED, Outcome
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 
+DIED = "the process died"
 
-def judge_trace(result: RankResult, outcome: Outcome, trace: FinishedTrace) -> None:
+
+def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -> None:
     """A trace that fails a check is kept, since its other events may still be of use."""
-    steps = trace.facts.steps
-    result.trace, result.trace_bytes, result.trace_sha256 = trace.path.name, trace.size, trace.sha256
-    result.steps_recorded, result.kernel_count = len(steps), trace.facts.kernel_count
+    facts, trace, report = finished.facts, finished.trace, finished.report
+    steps = facts.steps
+    result.trace, result.trace_bytes, result.trace_sha256 = trace.name, trace.size, trace.sha256
+    if report:
+        result.report, result.report_bytes, result.report_sha256 = report.name, report.size, report.sha256
+        # An NVTX range opens before its step, so a window that ends early has one for a step that did not.
+        if outcome.error:
+            steps = steps[:-1] if outcome.error == DIED else steps[: outcome.steps_recorded]
+    result.steps_recorded, result.kernel_count = len(steps), facts.kernel_count
     result.first_step, result.last_step = (steps[0], steps[-1]) if steps else (None, None)
-    marked = (result.steps_recorded, result.first_step, result.last_step)
-    if trace.facts.rank != result.rank:
-        result.state, result.error = FAILED, f"the trace's distributedInfo gives rank {trace.facts.rank}"
-    elif marked != (outcome.steps_recorded, outcome.first_step, outcome.last_step):
+    # For the same reason its number is a guess, which is off where the job's numbers jump.
+    numbered = report or (result.first_step, result.last_step) == (outcome.first_step, outcome.last_step)
+    if facts.rank != result.rank:
+        result.state, result.error = FAILED, f"the trace's distributedInfo gives rank {facts.rank}"
+    elif outcome.error != DIED and (len(steps) != outcome.steps_recorded or not numbered):
         result.state = FAILED
         result.error = f"the trace marks {len(steps)} steps, but the rank recorded {outcome.steps_recorded}"
-    elif outcome.uses_gpu and steps and not trace.facts.kernel_count:
+    elif outcome.uses_gpu and steps and not facts.kernel_count:
         result.state = FAILED
         result.error = (
             "it uses a GPU but the trace has no kernels; CUPTI may be missing, or held by another tool"
         )
-    elif outcome.error or len(steps) != result.steps:
-        result.state = TRUNCATED
-        result.error = f"stopped after {len(steps)} of {result.steps} steps: {outcome.error}"
     else:
+        _judge_length(result, outcome.error)
+
+
+def take_ranks_word(result: RankResult, outcome: Outcome) -> None:
+    """Under a profiler that the user started there is no file to check. A warning says so."""
+    result.steps_recorded = outcome.steps_recorded
+    result.first_step, result.last_step = outcome.first_step, outcome.last_step
+    _judge_length(result, outcome.error)
+
+
+def _judge_length(result: RankResult, error: str) -> None:
+    until_exit = result.steps == MAX_STEPS
+    if (not error and result.steps_recorded == result.steps) or (
+        until_exit and error == JOB_ENDED and result.steps_recorded
+    ):
         result.state = COMPLETE
+    else:
+        asked = "" if until_exit else f" of {result.steps}"
+        result.state, result.error = TRUNCATED, f"stopped after {result.steps_recorded}{asked} steps: {error}"
 
 
 def add_warnings(manifest: Manifest) -> None:
@@ -53,7 +77,9 @@ def add_warnings(manifest: Manifest) -> None:
         after, before = (
             format_seconds(value or 0) for value in (worst.step_seconds_after, worst.step_seconds_before)
         )
-        stays_attached = worst.kernel_count and not manifest.options.cupti_teardown
+        stays_attached = (
+            worst.kernel_count and manifest.backend == "torch" and not manifest.options.cupti_teardown
+        )
         manifest.warnings.append(
             f"the job did not recover on {name_ranks(result.rank for result in slow)}: "
             f"steps took {after} after the window and {before} before it"

@@ -31,7 +31,7 @@ class ClaimRequest(_message.Message):
     def __init__(self, capture_id: _Optional[str] = ..., hold_seconds: _Optional[float] = ...) -> None: ...
 
 class WindowRequest(_message.Message):
-    __slots__ = ("capture_id", "sequence", "first_step", "steps", "shapes", "stacks", "memory", "light", "cupti_teardown", "max_stall_seconds", "max_memory_bytes", "timeout_seconds")
+    __slots__ = ("capture_id", "sequence", "first_step", "steps", "shapes", "stacks", "memory", "light", "cupti_teardown", "max_stall_seconds", "max_memory_bytes", "timeout_seconds", "backend")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class WindowRequest(_message.Message):
     MAX_STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     sequence: int
     first_step: int
@@ -56,7 +57,8 @@ class WindowRequest(_message.Message):
     max_stall_seconds: float
     max_memory_bytes: int
     timeout_seconds: float
-    def __init__(self, capture_id: _Optional[str] = ..., sequence: _Optional[int] = ..., first_step: _Optional[int] = ..., steps: _Optional[int] = ..., shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    backend: str
+    def __init__(self, capture_id: _Optional[str] = ..., sequence: _Optional[int] = ..., first_step: _Optional[int] = ..., steps: _Optional[int] = ..., shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("capture_id",)

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgpuprof_protos/v1/node.proto\x12\ngpuprof.v1\"\x12\n\x10ListRanksRequest\"F\n\x11ListRanksResponse\x12\x1f\n\x05ranks\x18\x01 \x03(\x0b\x32\x10.gpuprof.v1.Rank\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\xeb\x01\n\x04Rank\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x03\x12\x12\n\nworld_size\x18\x04 \x01(\x03\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\x03\x12\x0c\n\x04step\x18\x07 \x01(\x03\x12\r\n\x05state\x18\x08 \x01(\t\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x14\n\x0clast_step_at\x18\n \x01(\x01\x12\x19\n\x11has_process_group\x18\x0b \x01(\x08\x12\x12\n\ncapture_id\x18\x0c \x01(\t\x12\r\n\x05\x65rror\x18\r \x01(\t\"\xae\x01\n\x07Options\x12\x0e\n\x06shapes\x18\x01 \x01(\x08\x12\x0e\n\x06stacks\x18\x02 \x01(\x08\x12\x0e\n\x06memory\x18\x03 \x01(\x08\x12\r\n\x05light\x18\x04 \x01(\x08\x12\x16\n\x0e\x63upti_teardown\x18\x05 \x01(\x08\x12\x19\n\x11max_stall_seconds\x18\x06 \x01(\x01\x12\x18\n\x10max_memory_bytes\x18\x07 \x01(\x03\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\"\x91\x01\n\x0eReserveRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\x03\x12$\n\x07options\x18\x04 \x01(\x0b\x32\x13.gpuprof.v1.Options\x12\x14\n\x0cinclude_dead\x18\x05 \x01(\x08\x12\x10\n\x08warnings\x18\x06 \x03(\t\"l\n\nArmRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12#\n\x07windows\x18\x02 \x03(\x0b\x32\x12.gpuprof.v1.Window\x12\x0f\n\x07\x61ligned\x18\x03 \x01(\x08\x12\x14\n\x0clast_attempt\x18\x04 \x01(\x08\"9\n\x06Window\x12\x0c\n\x04rank\x18\x01 \x01(\x03\x12\x12\n\nfirst_step\x18\x02 \x01(\x03\x12\r\n\x05steps\x18\x03 \x01(\x03\"7\n\x10ProgressResponse\x12#\n\x05ranks\x18\x01 \x03(\x0b\x32\x14.gpuprof.v1.Progress\"L\n\x08Progress\x12\x0c\n\x04rank\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x03 \x01(\x01\x12\x0e\n\x06missed\x18\x04 \x01(\x08\"$\n\x0e\x43\x61ptureRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"V\n\x07\x43\x61pture\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x15\n\rmanifest_json\x18\x04 \x01(\t\"\x15\n\x13ListCapturesRequest\"O\n\x14ListCapturesResponse\x12%\n\x08\x63\x61ptures\x18\x01 \x03(\x0b\x32\x13.gpuprof.v1.Capture\x12\x10\n\x08warnings\x18\x02 \x03(\t\"4\n\x10ReadTraceRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x03\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xdf\x03\n\x04Node\x12H\n\tListRanks\x12\x1c.gpuprof.v1.ListRanksRequest\x1a\x1d.gpuprof.v1.ListRanksResponse\x12\x43\n\x07Reserve\x12\x1a.gpuprof.v1.ReserveRequest\x1a\x1c.gpuprof.v1.ProgressResponse\x12;\n\x03\x41rm\x12\x16.gpuprof.v1.ArmRequest\x1a\x1c.gpuprof.v1.ProgressResponse\x12=\n\nGetCapture\x12\x1a.gpuprof.v1.CaptureRequest\x1a\x13.gpuprof.v1.Capture\x12\x39\n\x06\x43\x61ncel\x12\x1a.gpuprof.v1.CaptureRequest\x1a\x13.gpuprof.v1.Capture\x12Q\n\x0cListCaptures\x12\x1f.gpuprof.v1.ListCapturesRequest\x1a .gpuprof.v1.ListCapturesResponse\x12>\n\tReadTrace\x12\x1c.gpuprof.v1.ReadTraceRequest\x1a\x11.gpuprof.v1.Chunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cgpuprof_protos/v1/node.proto\x12\ngpuprof.v1\"\x12\n\x10ListRanksRequest\"F\n\x11ListRanksResponse\x12\x1f\n\x05ranks\x18\x01 \x03(\x0b\x32\x10.gpuprof.v1.Rank\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\xeb\x01\n\x04Rank\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x03\x12\x12\n\nworld_size\x18\x04 \x01(\x03\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\x03\x12\x0c\n\x04step\x18\x07 \x01(\x03\x12\r\n\x05state\x18\x08 \x01(\t\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x14\n\x0clast_step_at\x18\n \x01(\x01\x12\x19\n\x11has_process_group\x18\x0b \x01(\x08\x12\x12\n\ncapture_id\x18\x0c \x01(\t\x12\r\n\x05\x65rror\x18\r \x01(\t\"\xbf\x01\n\x07Options\x12\x0e\n\x06shapes\x18\x01 \x01(\x08\x12\x0e\n\x06stacks\x18\x02 \x01(\x08\x12\x0e\n\x06memory\x18\x03 \x01(\x08\x12\r\n\x05light\x18\x04 \x01(\x08\x12\x16\n\x0e\x63upti_teardown\x18\x05 \x01(\x08\x12\x19\n\x11max_stall_seconds\x18\x06 \x01(\x01\x12\x18\n\x10max_memory_bytes\x18\x07 \x01(\x03\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\t \x01(\t\"\x91\x01\n\x0eReserveRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\x03\x12$\n\x07options\x18\x04 \x01(\x0b\x32\x13.gpuprof.v1.Options\x12\x14\n\x0cinclude_dead\x18\x05 \x01(\x08\x12\x10\n\x08warnings\x18\x06 \x03(\t\"l\n\nArmRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12#\n\x07windows\x18\x02 \x03(\x0b\x32\x12.gpuprof.v1.Window\x12\x0f\n\x07\x61ligned\x18\x03 \x01(\x08\x12\x14\n\x0clast_attempt\x18\x04 \x01(\x08\"9\n\x06Window\x12\x0c\n\x04rank\x18\x01 \x01(\x03\x12\x12\n\nfirst_step\x18\x02 \x01(\x03\x12\r\n\x05steps\x18\x03 \x01(\x03\"7\n\x10ProgressResponse\x12#\n\x05ranks\x18\x01 \x03(\x0b\x32\x14.gpuprof.v1.Progress\"L\n\x08Progress\x12\x0c\n\x04rank\x18\x01 \x01(\x03\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x03 \x01(\x01\x12\x0e\n\x06missed\x18\x04 \x01(\x08\"$\n\x0e\x43\x61ptureRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"n\n\x07\x43\x61pture\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x15\n\rmanifest_json\x18\x04 \x01(\t\x12\x16\n\x0ewaits_for_exit\x18\x05 \x01(\x08\"\x15\n\x13ListCapturesRequest\"O\n\x14ListCapturesResponse\x12%\n\x08\x63\x61ptures\x18\x01 \x03(\x0b\x32\x13.gpuprof.v1.Capture\x12\x10\n\x08warnings\x18\x02 \x03(\t\"D\n\x10ReadTraceRequest\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\x03\x12\x0e\n\x06report\x18\x03 \x01(\x08\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xdf\x03\n\x04Node\x12H\n\tListRanks\x12\x1c.gpuprof.v1.ListRanksRequest\x1a\x1d.gpuprof.v1.ListRanksResponse\x12\x43\n\x07Reserve\x12\x1a.gpuprof.v1.ReserveRequest\x1a\x1c.gpuprof.v1.ProgressResponse\x12;\n\x03\x41rm\x12\x16.gpuprof.v1.ArmRequest\x1a\x1c.gpuprof.v1.ProgressResponse\x12=\n\nGetCapture\x12\x1a.gpuprof.v1.CaptureRequest\x1a\x13.gpuprof.v1.Capture\x12\x39\n\x06\x43\x61ncel\x12\x1a.gpuprof.v1.CaptureRequest\x1a\x13.gpuprof.v1.Capture\x12Q\n\x0cListCaptures\x12\x1f.gpuprof.v1.ListCapturesRequest\x1a .gpuprof.v1.ListCapturesResponse\x12>\n\tReadTrace\x12\x1c.gpuprof.v1.ReadTraceRequest\x1a\x11.gpuprof.v1.Chunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,29 +29,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RANK']._serialized_start=137
   _globals['_RANK']._serialized_end=372
   _globals['_OPTIONS']._serialized_start=375
-  _globals['_OPTIONS']._serialized_end=549
-  _globals['_RESERVEREQUEST']._serialized_start=552
-  _globals['_RESERVEREQUEST']._serialized_end=697
-  _globals['_ARMREQUEST']._serialized_start=699
-  _globals['_ARMREQUEST']._serialized_end=807
-  _globals['_WINDOW']._serialized_start=809
-  _globals['_WINDOW']._serialized_end=866
-  _globals['_PROGRESSRESPONSE']._serialized_start=868
-  _globals['_PROGRESSRESPONSE']._serialized_end=923
-  _globals['_PROGRESS']._serialized_start=925
-  _globals['_PROGRESS']._serialized_end=1001
-  _globals['_CAPTUREREQUEST']._serialized_start=1003
-  _globals['_CAPTUREREQUEST']._serialized_end=1039
-  _globals['_CAPTURE']._serialized_start=1041
-  _globals['_CAPTURE']._serialized_end=1127
-  _globals['_LISTCAPTURESREQUEST']._serialized_start=1129
-  _globals['_LISTCAPTURESREQUEST']._serialized_end=1150
-  _globals['_LISTCAPTURESRESPONSE']._serialized_start=1152
-  _globals['_LISTCAPTURESRESPONSE']._serialized_end=1231
-  _globals['_READTRACEREQUEST']._serialized_start=1233
-  _globals['_READTRACEREQUEST']._serialized_end=1285
-  _globals['_CHUNK']._serialized_start=1287
-  _globals['_CHUNK']._serialized_end=1308
-  _globals['_NODE']._serialized_start=1311
-  _globals['_NODE']._serialized_end=1790
+  _globals['_OPTIONS']._serialized_end=566
+  _globals['_RESERVEREQUEST']._serialized_start=569
+  _globals['_RESERVEREQUEST']._serialized_end=714
+  _globals['_ARMREQUEST']._serialized_start=716
+  _globals['_ARMREQUEST']._serialized_end=824
+  _globals['_WINDOW']._serialized_start=826
+  _globals['_WINDOW']._serialized_end=883
+  _globals['_PROGRESSRESPONSE']._serialized_start=885
+  _globals['_PROGRESSRESPONSE']._serialized_end=940
+  _globals['_PROGRESS']._serialized_start=942
+  _globals['_PROGRESS']._serialized_end=1018
+  _globals['_CAPTUREREQUEST']._serialized_start=1020
+  _globals['_CAPTUREREQUEST']._serialized_end=1056
+  _globals['_CAPTURE']._serialized_start=1058
+  _globals['_CAPTURE']._serialized_end=1168
+  _globals['_LISTCAPTURESREQUEST']._serialized_start=1170
+  _globals['_LISTCAPTURESREQUEST']._serialized_end=1191
+  _globals['_LISTCAPTURESRESPONSE']._serialized_start=1193
+  _globals['_LISTCAPTURESRESPONSE']._serialized_end=1272
+  _globals['_READTRACEREQUEST']._serialized_start=1274
+  _globals['_READTRACEREQUEST']._serialized_end=1342
+  _globals['_CHUNK']._serialized_start=1344
+  _globals['_CHUNK']._serialized_end=1365
+  _globals['_NODE']._serialized_start=1368
+  _globals['_NODE']._serialized_end=1847
 # @@protoc_insertion_point(module_scope)

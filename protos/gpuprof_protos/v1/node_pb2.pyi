@@ -49,7 +49,7 @@ class Rank(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., attempt: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., step: _Optional[int] = ..., state: _Optional[str] = ..., step_seconds: _Optional[float] = ..., last_step_at: _Optional[float] = ..., has_process_group: _Optional[bool] = ..., capture_id: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("shapes", "stacks", "memory", "light", "cupti_teardown", "max_stall_seconds", "max_memory_bytes", "timeout_seconds")
+    __slots__ = ("shapes", "stacks", "memory", "light", "cupti_teardown", "max_stall_seconds", "max_memory_bytes", "timeout_seconds", "backend")
     SHAPES_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Options(_message.Message):
     MAX_STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     shapes: bool
     stacks: bool
     memory: bool
@@ -66,7 +67,8 @@ class Options(_message.Message):
     max_stall_seconds: float
     max_memory_bytes: int
     timeout_seconds: float
-    def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    backend: str
+    def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
     __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings")
@@ -131,16 +133,18 @@ class CaptureRequest(_message.Message):
     def __init__(self, capture_id: _Optional[str] = ...) -> None: ...
 
 class Capture(_message.Message):
-    __slots__ = ("capture_id", "state", "directory", "manifest_json")
+    __slots__ = ("capture_id", "state", "directory", "manifest_json", "waits_for_exit")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_JSON_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FOR_EXIT_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     state: str
     directory: str
     manifest_json: str
-    def __init__(self, capture_id: _Optional[str] = ..., state: _Optional[str] = ..., directory: _Optional[str] = ..., manifest_json: _Optional[str] = ...) -> None: ...
+    waits_for_exit: bool
+    def __init__(self, capture_id: _Optional[str] = ..., state: _Optional[str] = ..., directory: _Optional[str] = ..., manifest_json: _Optional[str] = ..., waits_for_exit: _Optional[bool] = ...) -> None: ...
 
 class ListCapturesRequest(_message.Message):
     __slots__ = ()
@@ -155,12 +159,14 @@ class ListCapturesResponse(_message.Message):
     def __init__(self, captures: _Optional[_Iterable[_Union[Capture, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReadTraceRequest(_message.Message):
-    __slots__ = ("capture_id", "rank")
+    __slots__ = ("capture_id", "rank", "report")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     rank: int
-    def __init__(self, capture_id: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
+    report: bool
+    def __init__(self, capture_id: _Optional[str] = ..., rank: _Optional[int] = ..., report: _Optional[bool] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)

@@ -1,0 +1,59 @@
+"""What `run --nsys` tells a rank, and what the rank tells the finisher about its report."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+VARIABLE = "GPUPROF_NSYS"
+SESSION_VARIABLE = "NSYS_PROFILING_SESSION_ID"
+# Without a CUDA device, an NVTX range of this name opens and closes the window.
+TRIGGER_RANGE = "gpuprof-window"
+POINTER_NAME = "nsys.json"
+LAUNCH_LINE = "gpuprof-ctl run --nsys -- python train.py"
+LAUNCH_LINE_FOR_RANKS = f"torchrun --nproc-per-node 4 --no-python {LAUNCH_LINE}"
+
+
+@dataclass(frozen=True)
+class NsysLaunch:
+    nsys: str
+    directory: str
+    nvtx_trigger: bool
+    deferred: bool
+    """This nsys writes its reports only when the job ends."""
+
+    @property
+    def prefix(self) -> Path:
+        return Path(self.directory) / "report"
+
+    @property
+    def lock(self) -> Path:
+        """Held by `run` for as long as nsys may still write."""
+        return Path(self.directory) / "nsys.lock"
+
+    def report(self, index: int) -> Path:
+        return Path(f"{self.prefix}.{index}.nsys-rep")
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+
+@dataclass(frozen=True)
+class ReportPointer:
+    """Written as the window opens, so that the report is found even if the rank is killed."""
+
+    launch: NsysLaunch
+    index: int
+    sequence: int
+
+
+def launch_from_environment() -> NsysLaunch | None:
+    text = os.environ.get(VARIABLE)
+    return NsysLaunch(**json.loads(text)) if text else None
+
+
+def without_injection(environment: dict[str, str]) -> dict[str, str]:
+    """For a helper that is started inside a profiled job, and must be neither a rank nor profiled."""
+    injected = ("NSYS_", "QUADD_", "LD_PRELOAD", "CUDA_INJECTION", "NVTX_INJECTION", "INJECTION_")
+    kept = {name: value for name, value in environment.items() if not name.startswith(injected)}
+    return kept | {"GPUPROF_ENABLE": "0"}

@@ -1,0 +1,129 @@
+"""Fixed schedules, with no client and no daemon."""
+
+import json
+
+import pytest
+
+from gpuprof_client import RankResult
+from tests.support import traces
+from tests.support.machine import SCRIPTS, wait_until
+from tests.support.reference import assert_same_result
+
+
+def delivered(output):
+    """As the files stand on disk, oldest step first."""
+    captures = []
+    for path in output.glob("*/manifest.json"):
+        manifest = json.loads(path.read_text())
+        assert manifest["state"] == "complete", manifest
+        captures.append(
+            [RankResult(**rank | {"trace": path.parent / rank["trace"]}) for rank in manifest["ranks"]]
+        )
+    return sorted(captures, key=lambda ranks: ranks[0].first_step)
+
+
+def test_chosen_ranks_share_one_capture_that_is_finished_when_run_returns(machine):
+    job = machine.launch(
+        "ends_after_steps.py", ranks=3, run=["--capture-steps", "10:20", "--ranks", "0,2", "-o", "out"]
+    )
+
+    assert job.code == 0, job.stderr
+    (ranks,) = delivered(machine.home / "out")
+    assert [(result.rank, result.first_step) for result in ranks] == [(0, 10), (2, 10)]
+    for result in ranks:
+        traces.assert_holds_exactly(result, 11)
+    assert f"rank 2: complete, steps 10-20, in {machine.home}/out/step10-" in job.stderr
+    assert_same_result(job)
+
+
+def test_from_step_two_until_exit_with_the_default_directory(machine):
+    job = machine.launch("ends_after_steps.py", run=["--capture-steps", "2:"])
+
+    assert job.code == 0
+    ((result,),) = delivered(machine.data_dir)
+    assert result.first_step == 2
+    traces.assert_holds_exactly(result, 19)
+
+
+@pytest.mark.parametrize(("quota", "kept"), [("1GiB", [4, 9, 14, 19]), ("1KB", [19])])
+def test_a_repeating_schedule_obeys_the_quota(machine, quota, kept):
+    run = ["--capture-steps", "4:5/5", "-o", "out"]
+
+    job = machine.launch("ends_after_steps.py", run=run, GPUPROFD_STORAGE_MAX_SIZE=quota)
+
+    assert job.code == 0
+    for place in (machine.home / "out", machine.data_dir):
+        assert [ranks[0].first_step for ranks in delivered(place)] == kept, job.stderr
+    for (result,) in delivered(machine.home / "out"):
+        traces.assert_holds_exactly(result, 2)
+
+
+def test_a_second_launch_with_the_same_identity_loses_nothing(machine):
+    same = {"GPUPROF_JOB": "j", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
+
+    for _ in range(2):
+        assert (
+            machine.launch("ends_after_steps.py", run=["--capture-steps", "3:4", "-o", "out"], **same).code
+            == 0
+        )
+
+    for place in (machine.home / "out", machine.data_dir):
+        assert len({ranks[0].trace_sha256 for ranks in delivered(place)}) == 2
+
+
+@pytest.mark.parametrize("way", ["variables", "arguments"])
+def test_the_same_settings_work_without_run(machine, way):
+    if way == "variables":
+        job = machine.python(
+            "ends_after_steps.py", GPUPROF_CAPTURE_STEPS="5:7", GPUPROF_RANKS="0", GPUPROF_OUTPUT="out"
+        )
+    else:
+        start = "import gpuprof_agent as a; a.start(capture_steps='5:7', ranks=[0], backend='torch', output='out')"
+        job = machine.spawn(
+            machine.bin / "python", "-c", f"{start}; import ends_after_steps", PYTHONPATH=str(SCRIPTS)
+        )
+
+    assert job.code == 0, job.stderr
+    ((result,),) = wait_until(lambda: delivered(machine.home / "out"))
+    assert result.first_step == 5
+    traces.assert_holds_exactly(result, 3)
+
+
+def test_a_schedule_that_is_never_reached_is_reported(machine):
+    job = machine.launch("ends_after_steps.py", run=["--capture-steps", "100:110"])
+    no_rank = machine.ctl("run", "--capture-steps", "100:110", "--", "sh", "-c", "exit 5")
+
+    assert (job.code, no_rank.code) == (0, 5)
+    assert "never reached the window at step 100: it ended after step 20" in job.stderr
+    assert "no rank started" in no_rank.stderr
+    assert delivered(machine.data_dir) == []
+
+
+def test_a_signal_to_run_reaches_the_job_and_its_trace_is_still_delivered(machine):
+    job = machine.launch("ends_in_window.py", "never", run=["--capture-steps", "2:"])
+    machine.wait_for_ranks(step=10)
+
+    job.popen.terminate()
+
+    assert job.code == 42
+    assert delivered(machine.data_dir)[0][0].last_step >= 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "cause"),
+    [
+        ("--capture-steps 20:10", 2, "before it starts"),
+        ("--capture-steps 1:5", 2, "write 2:"),
+        ("--capture-steps ten", 2, "10:20"),
+        ("--capture-steps 5:9/6", 2, "every 7 steps"),
+        ("--capture-steps 5:9 --backend vtune", 2, "no backend"),
+        ("--capture-steps 5:9 --backend cuda", 2, "--nsys"),
+        ("--capture-steps 5:9 -o /proc/nowhere", 1, "cannot write"),
+        ("--ranks 0", 2, "--capture-steps"),
+    ],
+)
+def test_a_bad_schedule_is_refused_at_launch(machine, flags, code, cause):
+    command = machine.ctl("run", *flags.split(), "--", "echo", "ran")
+
+    assert (command.code, command.stdout) == (code, "")
+    assert [cause in line for line in command.stderr.splitlines()] == [True]
