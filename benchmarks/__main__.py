@@ -1,14 +1,17 @@
+"""Every module in this folder that has `run(machine)` is a benchmark."""
+
 import contextlib
+import importlib
 import os
+import pkgutil
 import sys
 
-from benchmarks import footprint, hook, latency, limits, many_ranks, nsys_export, soak, stall
+import benchmarks
 from tests.support.machine import Machine
 
-BENCHMARKS = {
-    module.__name__.rpartition(".")[2]: module.run
-    for module in (hook, latency, many_ranks, stall, limits, footprint, soak, nsys_export)
-}
+_NAMES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name != "__main__"]
+_MODULES = {name: importlib.import_module(f"benchmarks.{name}") for name in _NAMES}
+BENCHMARKS = {name: module.run for name, module in _MODULES.items() if hasattr(module, "run")}
 
 
 def main() -> int:

@@ -86,6 +86,7 @@ class Manifest:
     aligned: bool = True
     finished_at: float | None = None
     warnings: list[str] = field(default_factory=list)
+    reason: str | None = None
     version: int = VERSION
 
     @property
