@@ -15,7 +15,7 @@ from gpuprof_agent.recorder import CannotRecordError, NotYetError
 from gpuprof_protos import nsys
 from gpuprof_protos.agent_messages import WindowRequest
 from gpuprof_protos.errors import describe
-from gpuprof_protos.files import remove, write_atomically
+from gpuprof_protos.files import write_atomically
 
 _reports_begun = 0
 
@@ -90,7 +90,7 @@ class CudaRecorder:
         close_window, self._close_window = self._close_window, None
         close_window()
         if destination is None and self._launch:
-            remove(self._launch.report(self._report_index))
+            self._launch.discard_report(self._report_index)
 
     def abandon(self) -> None:
         self._close_window = self._end_step = None

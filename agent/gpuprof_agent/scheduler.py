@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -51,6 +52,7 @@ class Scheduler:
             timeout_seconds=_TIMEOUT_SECONDS,
             repeats=self._schedule.every is not None,
             output=self._schedule.output,
+            armed_at=time.time(),
         )
         options = CaptureOptions(backend=window.backend, timeout_seconds=window.timeout_seconds)
         try:

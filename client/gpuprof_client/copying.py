@@ -1,17 +1,22 @@
-"""Copy a capture out of the nodes' stores, checking each trace on the way."""
+"""Copy a capture out of the nodes' stores, checking each file on the way."""
 
+import fcntl
 import hashlib
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from gpuprof_daemon.coordinator import Part, merge
 from gpuprof_daemon.store import encode_manifest
 from gpuprof_protos import manifest as manifest_format
-from gpuprof_protos.errors import FormatError, GpuprofError, describe
+from gpuprof_protos.errors import FormatError, GpuprofError, UnreachableError, describe
 from gpuprof_protos.files import private_opener, remove, write_atomically
-from gpuprof_protos.manifest import report_name, trace_name
+from gpuprof_protos.manifest import FAILED, ListedFile, RankResult
 from gpuprof_protos.v1.node_pb2 import ReadTraceRequest
+
+_MOST_NODES_AT_ONCE = 4
 
 
 def check_writable(output: Path) -> None:
@@ -25,21 +30,35 @@ def check_writable(output: Path) -> None:
         ) from error
 
 
-def copy_capture(capture_id: str, parts: list[Part], output: Path) -> Path:
+def copy_capture(capture_id: str, parts: list[Part], output: Path, *, summary_only: bool = False) -> Path:
+    """Makes the parts' manifests describe the copy."""
     directory = output / capture_id
+
+    def copy_part(part: Part) -> None:
+        lost: UnreachableError | None = None
+        for result in part.manifest.ranks:
+            for file in result.files(part.manifest.backend):
+                setattr(result, file.kind, None)
+                if summary_only and file.kind != "summary":
+                    continue
+                try:
+                    if lost:
+                        raise lost
+                    _copy_file(
+                        part, ReadTraceRequest(capture_id=capture_id, rank=result.rank), file, directory
+                    )
+                    setattr(result, file.kind, file.name)
+                except UnreachableError as error:
+                    lost = error
+                    _mark_not_copied(result, capture_id, error)
+
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for part in parts:
-            for result in part.manifest.ranks:
-                if result.trace:
-                    # The names are our own, so that nothing in a manifest chooses where we write.
-                    result.trace = trace_name(result.rank, part.manifest.backend)
-                    request = ReadTraceRequest(capture_id=capture_id, rank=result.rank)
-                    _copy_file(part, request, directory / result.trace, result.trace_sha256)
-                if result.report:
-                    result.report = report_name(result.rank)
-                    request = ReadTraceRequest(capture_id=capture_id, rank=result.rank, report=True)
-                    _copy_file(part, request, directory / result.report, result.report_sha256)
+        if len(parts) == 1:
+            copy_part(parts[0])
+        else:
+            with ThreadPoolExecutor(_MOST_NODES_AT_ONCE) as pool:
+                list(pool.map(copy_part, parts))
         write_atomically(directory / manifest_format.FILE_NAME, encode_manifest(merge(parts)))
     except OSError as error:
         raise GpuprofError(
@@ -49,18 +68,51 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path) -> Path:
     return directory
 
 
-def _copy_file(part: Part, request: ReadTraceRequest, destination: Path, sha256: str | None) -> None:
-    temporary = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
-    digest = hashlib.sha256()
-    try:
-        with open(temporary, "wb", opener=private_opener) as file:
+def _mark_not_copied(result: RankResult, capture_id: str, error: UnreachableError) -> None:
+    result.state = FAILED
+    result.error = f"its files were not copied: {error}; `gpuprof-ctl fetch {capture_id}` resumes"
+
+
+def _copy_file(part: Part, request: ReadTraceRequest, file: ListedFile, directory: Path) -> None:
+    destination, partial = directory / file.name, directory / f".{file.name}.part"
+    request.file = file.name
+    with _open_alone(partial) as copy:
+        if _matches(destination, file):
+            remove(partial)
+            return
+        # What an earlier attempt left may be of no use, so that one is followed by a fresh start.
+        for request.offset in dict.fromkeys([min(copy.seek(0, os.SEEK_END), file.size), 0]):
+            copy.truncate(request.offset)
             for chunk in part.node.read_trace(request):
-                digest.update(chunk.data)
-                file.write(chunk.data)
-        if digest.hexdigest() != sha256:
-            raise FormatError(
-                f"{part.directory / destination.name} has changed since it was checked; capture again"
-            )
-        temporary.replace(destination)
-    finally:
-        remove(temporary)
+                copy.write(chunk.data)
+                if copy.tell() > file.size:
+                    break
+            copy.flush()
+            if _matches(partial, file):
+                partial.replace(destination)
+                return
+        remove(partial)
+    raise FormatError(f"{part.directory / file.name} has changed since it was checked; capture again")
+
+
+def _open_alone(path: Path) -> BinaryIO:
+    """Another client may be fetching the same capture to the same place."""
+    while True:
+        file = open(path, "ab", opener=private_opener)  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:  # Some network file systems have no locks. The checksum still guards the result.
+            return file
+        if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return file
+        file.close()
+
+
+def _matches(path: Path, file: ListedFile) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    digest = hashlib.sha256()
+    with path.open("rb") as source:
+        while chunk := source.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest() == file.sha256

@@ -5,9 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from gpuprof_protos import nsys as nsys_format
 from gpuprof_protos.errors import GpuprofError, describe
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -32,7 +35,9 @@ def replace_this_process(command: Sequence[str], environment: dict[str, str]) ->
         raise CannotRunError(command[0], error) from error
 
 
-def run_as_child(command: Sequence[str], environment: dict[str, str], stdout: int | None = None) -> int:
+def run_as_child(
+    command: Sequence[str], environment: dict[str, str], stdout: int | None = None, *, is_nsys: bool = False
+) -> int:
     """The exit code, or minus the signal that ended it."""
     try:
         child = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
@@ -41,7 +46,11 @@ def run_as_child(command: Sequence[str], environment: dict[str, str], stdout: in
 
     def forward(number: int, _: object) -> None:
         # The terminal has sent those to the whole process group already.
-        if number not in _FROM_KEYBOARD or not _in_foreground():
+        if number in _FROM_KEYBOARD and _in_foreground():
+            return
+        if is_nsys:
+            threading.Thread(target=_signal_job, args=(child, number), daemon=True).start()
+        else:
             child.send_signal(number)
 
     previous = {number: signal.signal(number, forward) for number in _FORWARDED}
@@ -50,6 +59,19 @@ def run_as_child(command: Sequence[str], environment: dict[str, str], stdout: in
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _signal_job(nsys: "subprocess.Popen[bytes]", number: int) -> None:
+    """nsys would answer a signal itself, and the job's handler, which may save a checkpoint, would not run."""
+    import psutil
+
+    while nsys.returncode is None:  # The job may be yet to start.
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(nsys.pid).children(recursive=True):
+                if nsys_format.SESSION_VARIABLE in process.environ() and "nsys" not in process.name():
+                    process.send_signal(number)
+                    return
+        time.sleep(0.05)
 
 
 def exit_as(status: int) -> int:

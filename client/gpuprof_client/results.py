@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpuprof_daemon.coordinator import Part, merge
-from gpuprof_protos.manifest import Manifest
+from gpuprof_protos.manifest import Manifest, RankResult
 from gpuprof_protos.v1 import node_pb2
 
 
@@ -26,7 +26,7 @@ class RankInfo:
 
 @dataclass
 class Capture(Manifest):
-    """A manifest with its place. Each rank's `trace` and `report` are absolute paths."""
+    """A manifest with its place. Each rank's files are absolute paths."""
 
     directory: str = ""
     waits_for_exit: bool = False
@@ -57,11 +57,13 @@ def located(parts: list[Part], copy: Path | None = None) -> Capture:
         part.waits_for_exit or part.manifest.finished for part in parts
     )
     capture.ranks = [
-        replace(
-            result,
-            trace=result.trace and str(directories[result.rank] / result.trace),
-            report=result.report and str(directories[result.rank] / result.report),
-        )
-        for result in capture.ranks
+        _with_paths(result, directories[result.rank], capture.backend) for result in capture.ranks
     ]
     return capture
+
+
+def _with_paths(result: RankResult, directory: Path, backend: str) -> RankResult:
+    located = replace(result)
+    for file in result.files(backend):
+        setattr(located, file.kind, str(directory / file.name))
+    return located

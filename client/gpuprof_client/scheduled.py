@@ -34,6 +34,13 @@ def collect(window: ScheduledWindow) -> str:
     store = Store(Path(window.identity.data_dir))
     limits = retention.for_client(store.data_dir)
     _join(window, store)
+    try:
+        return _await_and_deliver(window, store, limits)
+    except NotFoundError:
+        return f"rank {window.identity.rank}: the window at step {window.first_step} made way for newer ones"
+
+
+def _await_and_deliver(window: ScheduledWindow, store: Store, limits: retention.Retention) -> str:
     coordinator = Coordinator([NodeService([Path(window.runtime_dir)], store.data_dir, limits)])
     began = time.monotonic()
     while not (part := coordinator.parts(window.capture_id)[0]).manifest.finished:
@@ -42,7 +49,7 @@ def collect(window: ScheduledWindow) -> str:
     if window.output:
         directory = _deliver(part, Path(window.output))
         if window.repeats:
-            _prune(Path(window.output), part.manifest, limits)
+            _prune(Path(window.output), part.manifest.job_id, limits)
     (result,) = (result for result in part.manifest.ranks if result.rank == window.identity.rank)
     steps = f", steps {result.first_step}-{result.last_step}" if result.first_step else ""
     return f"rank {result.rank}: {result.state}{steps}, in {directory}" + (
@@ -74,7 +81,7 @@ def _join(window: ScheduledWindow, store: Store) -> None:
                 record.assignments[identity.rank] = assignment
         except NotFoundError:
             options = CaptureOptions(backend=window.backend, timeout_seconds=window.timeout_seconds)
-            about = (identity.job_id, identity.attempt, identity.world_size, time.time())
+            about = (identity.job_id, identity.attempt, identity.world_size, window.armed_at)
             manifest = Manifest(window.capture_id, *about, options, [result], backend=window.backend)
             manifest.warnings = backends.warnings_about(window.backend, {identity.nsys_reports})
             store.create(Record(manifest, {identity.rank: assignment}))
@@ -115,18 +122,15 @@ def _deliver(part: Part, output: Path) -> Path:
     return directory
 
 
-def _prune(output: Path, newest: Manifest, limits: retention.Retention) -> None:
+def _prune(output: Path, job_id: str, limits: retention.Retention) -> None:
     """Only this job's scheduled copies count, and only they can go."""
     directories = (path for path in output.iterdir() if is_scheduled_capture_id(path.name))
-    copies = [
-        (copy, path) for path in directories if (copy := _read_copy(path)) and copy.job_id == newest.job_id
-    ]
+    copies = [(copy, path) for path in directories if (copy := _read_copy(path)) and copy.job_id == job_id]
     total = 0
-    for copy, path in sorted(copies, key=lambda item: -item[0].created_at):
-        total += sum(result.trace_bytes or 0 for result in copy.ranks)
-        total += sum(result.report_bytes or 0 for result in copy.ranks)
+    for age, (copy, path) in enumerate(sorted(copies, key=lambda item: -item[0].created_at)):
+        total += sum(file.size for result in copy.ranks for file in result.files(copy.backend))
         too_old = copy.created_at < time.time() - limits.max_age_seconds
-        if copy.created_at < newest.created_at and (total > limits.max_bytes or too_old):
+        if age and (total > limits.max_bytes or too_old):
             shutil.rmtree(path, ignore_errors=True)
 
 

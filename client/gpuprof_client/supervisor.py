@@ -39,7 +39,7 @@ def supervise(
             command = [*_nsys_command(launch), *command]
         if scheduled:
             environment[NEWS_VARIABLE] = after_nsys.enter_context(_news(store))
-        return processes.run_as_child(command, environment)
+        return processes.run_as_child(command, environment, is_nsys=under_nsys)
 
 
 def _check_one_rank(command: Sequence[str]) -> None:
@@ -100,7 +100,7 @@ def _waits_for(store: Store, capture_id: str, launch: nsys.NsysLaunch) -> bool:
 
 
 def _keep_only_the_scripts_reports(launch: nsys.NsysLaunch) -> None:
-    if any(Path(launch.directory).glob("report*")):
+    if any(path.stat().st_size for path in Path(launch.directory).glob("report*")):
         terminal.note(f"gpuprof: reports that belong to no capture are in {launch.directory}")
     else:
         shutil.rmtree(launch.directory, ignore_errors=True)

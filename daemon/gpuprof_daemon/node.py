@@ -12,8 +12,8 @@ from gpuprof_daemon.rank_progress import show_live_progress, waits_for_exit
 from gpuprof_daemon.retention import Retention, enforce
 from gpuprof_daemon.store import Store, encode_manifest
 from gpuprof_protos import page_files
-from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, describe
-from gpuprof_protos.manifest import report_name, trace_name
+from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, UsageError, describe
+from gpuprof_protos.manifest import file_names
 from gpuprof_protos.v1 import node_pb2 as pb
 
 _CHUNK_BYTES = 1 << 20
@@ -92,10 +92,14 @@ class NodeService:
 
     def read_trace(self, request: pb.ReadTraceRequest) -> Iterator[pb.Chunk]:
         backend = self._store.read_manifest(request.capture_id).backend
-        name = report_name(request.rank) if request.report else trace_name(request.rank, backend)
+        names = file_names(request.rank, backend)
+        name = request.file or names["trace"]
+        if name not in names.values() or request.offset < 0:
+            raise UsageError(f"rank {request.rank} has no file {name[:80]!r} with offset {request.offset}")
         path = self._store.directory(request.capture_id) / name
         try:
             with path.open("rb") as trace:
+                trace.seek(request.offset)
                 while data := trace.read(_CHUNK_BYTES):
                     yield pb.Chunk(data=data)
         except OSError as error:

@@ -21,6 +21,10 @@ class BusyError(GpuprofError):
     """A rank is already being profiled."""
 
 
+class UnreachableError(GpuprofError):
+    """A node does not answer, or refuses the connection. The message names it."""
+
+
 class FormatError(GpuprofError):
     """A page, manifest or trace is damaged, or is of a newer version."""
 

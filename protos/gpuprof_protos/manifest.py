@@ -38,6 +38,15 @@ class CaptureOptions:
                 raise UsageError(f"{name} must be above zero")
 
 
+@dataclass(frozen=True)
+class ListedFile:
+    kind: str
+    """The field of `RankResult` that names it."""
+    name: str
+    size: int
+    sha256: str | None
+
+
 @dataclass
 class RankResult:
     rank: int
@@ -55,6 +64,13 @@ class RankResult:
     report: str | None = None
     report_bytes: int | None = None
     report_sha256: str | None = None
+    nccl_trace: str | None = None
+    nccl_trace_bytes: int | None = None
+    nccl_trace_sha256: str | None = None
+    summary: str | None = None
+    summary_bytes: int | None = None
+    summary_sha256: str | None = None
+    clock_offset_seconds: float | None = None
     kernel_count: int | None = None
     prepare_seconds: float | None = None
     stall_seconds: float | None = None
@@ -70,6 +86,14 @@ class RankResult:
     @property
     def usable(self) -> bool:
         return self.state in (COMPLETE, TRUNCATED)
+
+    def files(self, backend: str) -> list[ListedFile]:
+        """Under our own names, so that nothing in a manifest chooses where anyone reads or writes."""
+        return [
+            ListedFile(kind, name, getattr(self, f"{kind}_bytes") or 0, getattr(self, f"{kind}_sha256"))
+            for kind, name in file_names(self.rank, backend).items()
+            if getattr(self, kind)
+        ]
 
 
 @dataclass
@@ -112,6 +136,15 @@ def trace_name(rank: int, backend: str) -> str:
 
 def report_name(rank: int) -> str:
     return f"rank-{rank}.nsys-rep"
+
+
+def file_names(rank: int, backend: str) -> dict[str, str]:
+    return {
+        "trace": trace_name(rank, backend),
+        "report": report_name(rank),
+        "nccl_trace": f"rank-{rank}.nccl.json.gz",
+        "summary": f"rank-{rank}.summary.json",
+    }
 
 
 def overall_state(ranks: list[RankResult]) -> str:

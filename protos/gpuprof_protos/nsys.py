@@ -1,5 +1,6 @@
 """What `run --nsys` tells a rank, and what the rank tells the finisher about its report."""
 
+import contextlib
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -33,6 +34,11 @@ class NsysLaunch:
 
     def report(self, index: int) -> Path:
         return Path(f"{self.prefix}.{index}.nsys-rep")
+
+    def discard_report(self, index: int) -> None:
+        """An empty file stays, or nsys would give its number to the next report."""
+        with contextlib.suppress(OSError):
+            os.truncate(self.report(index), 0)
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

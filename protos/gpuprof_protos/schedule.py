@@ -54,6 +54,7 @@ class ScheduledWindow:
     timeout_seconds: float
     repeats: bool
     output: str | None
+    armed_at: float
 
 
 def read_schedule(variables: Mapping[str, str]) -> Schedule | None:

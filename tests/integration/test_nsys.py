@@ -6,7 +6,6 @@ import sqlite3
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from gpuprof_client import CaptureOptions, GpuprofError
@@ -38,13 +37,7 @@ def assert_report_holds(result, steps):
 
 
 def assert_nothing_is_left(machine):
-    def ours():
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if "nsys" in process.name() and process.environ().get("TMPDIR") == str(machine.home):
-                    yield process
-
-    wait_until(lambda: not list(ours()), "nsys to end")
+    wait_until(lambda: not machine.nsys_processes(), "nsys to end")
     assert not list(machine.data_dir.glob("nsys-*"))
 
 
@@ -84,6 +77,15 @@ def test_a_job_that_ends_in_the_window_still_gets_its_report(machine, client, ho
     assert (result.state, result.steps_recorded) == ("truncated", 3)
     assert_report_holds(result, 3)
     assert job.code == code
+    assert_nothing_is_left(machine)
+
+
+def test_a_signal_to_run_reaches_the_job_and_not_nsys(machine):
+    job = machine.train("ends_in_window.py", "never", run=["--nsys"])
+
+    job.popen.terminate()
+
+    assert job.code == 42
     assert_nothing_is_left(machine)
 
 

@@ -207,8 +207,20 @@ class Machine:
         """Scripts look for these files in their working directory."""
         (self.home / word).touch()
 
+    def nsys_processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if "nsys" in process.name() and process.environ().get("TMPDIR") == str(self.home):
+                    found.append(process)
+        return found
+
     def close(self):
         for process in self._processes:
             process.kill_tree()
+        # An nsys that is killed leaves its detached agent behind.
+        for process in self.nsys_processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         # Finishers end by themselves once their directory is gone.
         shutil.rmtree(self.home, ignore_errors=True)

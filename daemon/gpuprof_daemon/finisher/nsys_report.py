@@ -34,9 +34,10 @@ def nsys_is_running(launch: nsys.NsysLaunch) -> bool:
 
 def collect(pointer: nsys.ReportPointer, rank: int, report: Path, sqlite: Path) -> TraceFacts:
     written = pointer.launch.report(pointer.index)
-    if written.exists():
+    if written.exists() and written.stat().st_size:
         written.chmod(0o600)
-        shutil.move(written, report)
+        shutil.copy(written, report)
+        pointer.launch.discard_report(pointer.index)
     if not report.exists():
         raise FormatError("nsys wrote no report for the window; see the job's log")
     export_sqlite(pointer.launch.nsys, report, sqlite)

@@ -159,14 +159,16 @@ class ListCapturesResponse(_message.Message):
     def __init__(self, captures: _Optional[_Iterable[_Union[Capture, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReadTraceRequest(_message.Message):
-    __slots__ = ("capture_id", "rank", "report")
+    __slots__ = ("capture_id", "rank", "file", "offset")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    REPORT_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     rank: int
-    report: bool
-    def __init__(self, capture_id: _Optional[str] = ..., rank: _Optional[int] = ..., report: _Optional[bool] = ...) -> None: ...
+    file: str
+    offset: int
+    def __init__(self, capture_id: _Optional[str] = ..., rank: _Optional[int] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)
