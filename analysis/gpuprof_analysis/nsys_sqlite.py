@@ -3,13 +3,28 @@
 Tables with no rows are usually missing, and columns move, so both are looked up by name.
 """
 
+import bisect
 import contextlib
+import dataclasses
+import itertools
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpuprof_analysis import nvtx_ranges
-from gpuprof_analysis.summary import Summary, Timeline, Totals, is_communication
+from gpuprof_analysis.errors import NotAProfileError
+from gpuprof_analysis.operations import operation_name
+from gpuprof_analysis.rank_summary import Channel, Collective, RankSummary
+from gpuprof_analysis.summary import (
+    GPU,
+    Breakdown,
+    Summary,
+    Timeline,
+    Totals,
+    Union,
+    is_communication,
+    is_custom_allreduce,
+)
 from gpuprof_protos.errors import FormatError
 from gpuprof_protos.nsys import TRIGGER_RANGE
 
@@ -20,6 +35,7 @@ _KERNELS, _COPIES, _MEMSETS, _LAUNCHES = (
 )
 _EXPORT_TABLES = {"StringIds", "META_DATA_EXPORT", "EXPORT_META_DATA"}
 _PUSH_POP, _START_END, _DOMAIN_CREATED = 59, 60, 75
+_MOST_COLLECTIVES = 100_000
 
 
 class _Export:
@@ -30,8 +46,16 @@ class _Export:
         self.rows = connection.execute
         self.tables = {name for (name,) in self.rows("select name from sqlite_master where type = 'table'")}
         if not self.tables & _EXPORT_TABLES:
-            raise FormatError("it is a database, but not an export of Nsight Systems")
+            raise NotAProfileError("it is a database, but not an export of Nsight Systems")
         self.device_tables = [table for table in (_KERNELS, _COPIES, _MEMSETS) if table in self.tables]
+
+    def columns(self, table: str) -> set[str]:
+        return {name for _, name, *_ in self.rows(f"pragma table_info({table})")}
+
+    def value(self, table: str, column: str) -> object:
+        if column not in self.columns(table):
+            return None
+        return self.rows(f"select min({column}) from {table}").fetchone()[0]
 
     def string(self, string_id: int) -> str:
         row = self.rows("select value from StringIds where id = ?", (string_id,)).fetchone()
@@ -59,7 +83,7 @@ def _open(path: Path) -> Iterator[_Export]:
             sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
         ) as connection:
             yield _Export(connection)
-    except (sqlite3.Error, TypeError) as error:
+    except (sqlite3.Error, TypeError, ValueError) as error:
         raise FormatError(f"it is damaged or cut short ({error})") from error
 
 
@@ -73,43 +97,90 @@ def steps_and_kernel_count(path: Path) -> tuple[list[int], int]:
     return steps, kernels
 
 
-def summarize(path: Path) -> Summary:
-    summary = Summary(str(path), "nsys")
+def summarize(path: Path) -> RankSummary:
+    figures = Summary(str(path), "nsys")
     with _open(path) as export:
-        _add_device_activity(export, summary)
-        _add_steps_and_ranges(export, summary)
-        if not summary.kernel_count:
-            summary.why_no_kernels = _why_no_kernels(export)
-    return summary
+        edges = _add_steps_and_ranges(export, figures)
+        totals, names = _add_up(export)
+        totals.fill(figures)
+        _add_timeline(export, figures, names, edges)
+        if not figures.kernel_count:
+            figures.why_no_kernels = _why_no_kernels(export)
+        channels = _channels(export, names, [step.step for step in figures.steps], edges)
+        origin = export.value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
+    return RankSummary(
+        figures,
+        origin_ns=origin if isinstance(origin, int) else 0,
+        kernels=totals.kernels(),
+        ranges=figures.ranges,
+        channels=channels,
+    )
 
 
-def _add_device_activity(export: _Export, summary: Summary) -> None:
-    totals, timeline = Totals(), Timeline()
-    communicates: dict[int | None, bool | None] = {}
+def _add_up(export: _Export) -> tuple[Totals, dict[int, str]]:
+    """Also the kernels' names, by their ids."""
+    totals, names = Totals(), {}
     if _KERNELS in export.tables:
         by_name = f"select demangledName, count(*), sum(end - start) from {_KERNELS} group by 1"
         for name_id, count, nanoseconds in export.rows(by_name):
-            name = export.string(name_id)
-            totals.add_kernel(name, count, nanoseconds)
-            communicates[name_id] = is_communication(name)
+            names[name_id] = export.string(name_id)
+            totals.add_kernel(names[name_id], count, nanoseconds)
     totals.memcpy_ns, totals.memset_ns = (
         export.rows(f"select coalesce(sum(end - start), 0) from {table}").fetchone()[0]
         if table in export.tables
         else 0
         for table in (_COPIES, _MEMSETS)
     )
+    return totals, names
+
+
+def _add_timeline(export: _Export, summary: Summary, names: dict[int, str], edges: list[int]) -> None:
+    timeline, custom = Timeline(), Union()
+    communicates = {name_id: is_communication(name) for name_id, name in names.items()}
+    custom_ids = {name_id for name_id, name in names.items() if is_custom_allreduce(name)}
+    ahead, at_edges = edges[::-1], []
     selects = [
         f"select start, end, {'demangledName' if table == _KERNELS else 'null'} from {table}"
         for table in export.device_tables
     ]
     if selects:
         for start, end, name_id in export.rows(f"{' union all '.join(selects)} order by 1"):
+            while ahead and ahead[-1] < start:
+                at_edges.append(timeline.until(ahead.pop()))
             timeline.add(start, end, communicates.get(name_id))
-    totals.fill(summary)
+            if name_id in custom_ids:
+                custom.add(start, end)
+    at_edges += map(timeline.until, reversed(ahead))
     timeline.fill(summary)
+    summary.custom_allreduce_us = custom.length / 1000
+    for index, (before, after) in enumerate(itertools.pairwise(at_edges if summary.breakdown else ())):
+        times = Breakdown.of(GPU, [late - early for early, late in zip(before, after, strict=True)])
+        summary.steps[index] = dataclasses.replace(summary.steps[index], breakdown=times)
 
 
-def _add_steps_and_ranges(export: _Export, summary: Summary) -> None:
+def _channels(export: _Export, names: dict[int, str], steps: list[int], edges: list[int]) -> list[Channel]:
+    """Nothing if several processes communicate in the export, since it is then no single rank's."""
+    operations = {key: operation_name(name) for key, name in names.items() if is_communication(name)}
+    if not operations:
+        return []
+    stream = "streamId" if "streamId" in export.columns(_KERNELS) else "0"
+    channels: dict[int, Channel] = {}
+    processes = set()
+    for process, stream_id, name_id, start, end in export.rows(
+        f"""select globalPid, {stream}, demangledName, start, end from {_KERNELS}
+            where demangledName in ({",".join(str(int(key)) for key in operations)})
+            order by start limit {_MOST_COLLECTIVES}"""
+    ):
+        processes.add(process)
+        index = bisect.bisect_left(edges, end) - 1
+        step = steps[index] if 0 <= index < len(steps) else None
+        channel = channels.setdefault(stream_id, Channel(f"stream {stream_id}", None, []))
+        channel.collectives.append(Collective(operations[name_id], start, end - start, step))
+    return list(channels.values()) if len(processes) == 1 else []
+
+
+def _add_steps_and_ranges(export: _Export, summary: Summary) -> list[int]:
+    """Returns the steps' edges on the GPU."""
     index = nvtx_ranges.StepIndex(
         (number, thread, start, end)
         for name, thread, start, end in export.ranges()
@@ -126,7 +197,7 @@ def _add_steps_and_ranges(export: _Export, summary: Summary) -> None:
         )
         for table in export.device_tables:
             for launch in export.rows(
-                f"""select globalPid, launches.start, work.end - work.start from {table} as work
+                f"""select globalPid, launches.start, work.start, work.end from {table} as work
                     cross join launches on process = globalPid >> 24 and id = correlationId"""
             ):
                 index.add_launch(*launch)
@@ -138,6 +209,7 @@ def _add_steps_and_ranges(export: _Export, summary: Summary) -> None:
     summary.ranges = nvtx_ranges.account(others, index)
     summary.steps = index.steps()
     summary.profiler_steps = len(summary.steps)
+    return index.gpu_edges() if _LAUNCHES in export.tables else []
 
 
 def _why_no_kernels(export: _Export) -> str:

@@ -1,6 +1,7 @@
 """Host time from NVTX ranges: steps, each range's own time, and what no range covers."""
 
 import bisect
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -26,11 +27,13 @@ class _Step:
     end: int
     covered_ns: int = 0
     gpu_ns: int = 0
+    gpu_end: int | None = None
 
 
 class StepIndex:
     def __init__(self, steps: Iterable[tuple[int, int, int, int]]) -> None:
         """From (number, thread, start, end)."""
+        self._launched_earlier_end: int | None = None
         self._by_process: dict[int, list[_Step]] = defaultdict(list)
         for step in sorted((_Step(*step) for step in steps), key=lambda step: step.start):
             self._by_process[step.thread >> _THREAD_BITS].append(step)
@@ -41,13 +44,25 @@ class StepIndex:
     def __bool__(self) -> bool:
         return bool(self._starts)
 
-    def add_launch(self, thread: int, launched_at: int, nanoseconds: int) -> None:
+    def add_launch(self, thread: int, launched_at: int, start: int, end: int) -> None:
         """By process, not thread: backward kernels are launched from another."""
         process = thread >> _THREAD_BITS
         if index := bisect.bisect(self._starts.get(process, ()), launched_at):
             step = self._by_process[process][index - 1]
             if launched_at < step.end:
-                step.gpu_ns += nanoseconds
+                step.gpu_ns += end - start
+                if step.gpu_end is None or end > step.gpu_end:
+                    step.gpu_end = end
+        elif self._launched_earlier_end is None or end > self._launched_earlier_end:
+            self._launched_earlier_end = end
+
+    def gpu_edges(self) -> list[int]:
+        """When the GPU began the first step and ended each. Nothing if processes share the export."""
+        if len(self._by_process) != 1:
+            return []
+        (steps,) = self._by_process.values()
+        ends = [self._launched_earlier_end, *(step.gpu_end for step in steps)]
+        return list(itertools.accumulate((-(2**62) if end is None else end for end in ends), max))
 
     def overlapping(self, thread: int, start: int, end: int) -> list[_Step]:
         starts = self._starts.get(thread >> _THREAD_BITS, [])

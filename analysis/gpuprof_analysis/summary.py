@@ -1,9 +1,14 @@
-"""What a profile says about one process's use of the GPU, whichever tool recorded it."""
+"""What a profile says about one process, whichever tool recorded it. docs/reports.md defines the fields."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-TOP_KERNELS = 10
+TOP_ROWS = 10
+GPU, CPU = "gpu", "cpu"
+
+_CUSTOM_ALLREDUCE = re.compile(r"all_?reduce|cross_device_reduce|quick_?reduce", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,50 @@ class NamedRange:
     count: int
     total_us: float
     self_us: float
-    """Less the ranges inside it on the same thread."""
+    """Less the ranges and operators inside it on the same thread."""
+
+
+@dataclass(frozen=True)
+class Operator(NamedRange):
+    gpu_us: float = 0.0
+    """Of the device events that it launched itself."""
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The span is compute + exposed communication + copies + idle."""
+
+    basis: str
+    """Whose time this is: the GPU's, or without one the CPU's."""
+    span_us: float
+    compute_us: float
+    comm_us: float
+    exposed_comm_us: float
+    copy_us: float
+    idle_us: float
+    overlap_pct: float | None
+    idle_reasons_us: dict[str, float] = field(default_factory=dict)
+
+    @staticmethod
+    def of(basis: str, nanoseconds: Sequence[int], idle_ns: dict[str, int] | None = None) -> "Breakdown":
+        """From the span, and the time covered by anything, by compute or communication, and by each."""
+        span, busy, working, compute, comm = nanoseconds
+        exposed = working - compute
+        times = (span, compute, comm, exposed, busy - working, span - busy)
+        span_us, compute_us, comm_us, exposed_us, copy_us, idle_us = (time / 1000 for time in times)
+        overlap = round(100 * (comm - exposed) / comm, 4) if comm else None
+        reasons = {reason: time / 1000 for reason, time in (idle_ns or {}).items() if time}
+        return Breakdown(basis, span_us, compute_us, comm_us, exposed_us, copy_us, idle_us, overlap, reasons)
+
+
+@dataclass(frozen=True)
+class LaunchDelay:
+    """From the end of the call that launched a kernel to the kernel's start."""
+
+    count: int
+    median_us: float
+    p95_us: float
+    max_us: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +77,15 @@ class Step:
     outside_ranges_us: float
     gpu_us: float
     """Kernels, copies and memsets that were launched during the step, whenever they ran."""
+    breakdown: Breakdown | None = None
+    phases_us: dict[str, float] = field(default_factory=dict)
+    median_launch_delay_us: float | None = None
+    peak_memory_bytes: int | None = None
+
+    @property
+    def duration_us(self) -> float:
+        """A host that runs ahead of its GPU ends its steps early."""
+        return max(self.host_us, self.breakdown.span_us if self.breakdown else 0)
 
 
 @dataclass
@@ -38,6 +95,9 @@ class Summary:
     file: str
     format: str
     rank: int | None = None
+    world_size: int | None = None
+    host: str | None = None
+    device: str | None = None
     profiler_steps: int = 0
     kernel_count: int = 0
     kernel_time_us: float = 0.0
@@ -50,10 +110,21 @@ class Summary:
     comm_us: float | None = None
     exposed_comm_us: float | None = None
     overlap_pct: float | None = None
+    custom_allreduce_us: float | None = None
+    breakdown: Breakdown | None = None
+    phases_us: dict[str, float] = field(default_factory=dict)
+    launch_delay: LaunchDelay | None = None
+    sync_calls: int | None = None
+    idle_after_sync_us: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
     top_kernels: list[Kernel] = field(default_factory=list)
+    top_operators: list[Operator] = field(default_factory=list)
     ranges: list[NamedRange] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     why_no_kernels: str | None = None
+    problems: list[str] = field(default_factory=list)
+    """Why these figures cover only a part of what was recorded."""
 
 
 class Totals:
@@ -72,8 +143,11 @@ class Totals:
         summary.kernel_count = self._kernel_counts.total()
         summary.kernel_time_us = self._kernel_ns.total() / 1000
         summary.memcpy_time_us, summary.memset_time_us = self.memcpy_ns / 1000, self.memset_ns / 1000
-        ranked = sorted(self._kernel_ns.items(), key=lambda item: (-item[1], item[0]))[:TOP_KERNELS]
-        summary.top_kernels = [Kernel(name, self._kernel_counts[name], ns / 1000) for name, ns in ranked]
+        summary.top_kernels = self.kernels()[:TOP_ROWS]
+
+    def kernels(self) -> list[Kernel]:
+        ranked = sorted(self._kernel_ns.items(), key=lambda item: (-item[1], item[0]))
+        return [Kernel(name, self._kernel_counts[name], ns / 1000) for name, ns in ranked]
 
 
 class Union:
@@ -93,27 +167,46 @@ class Timeline:
     """Busy, idle and overlapped time. Add device events in order of their starts."""
 
     def __init__(self) -> None:
-        self._first_start: int | None = None
+        self.first_start: int | None = None
         self._busy, self._kernels, self._compute, self._comm = Union(), Union(), Union(), Union()
 
     def add(self, start: int, end: int, is_communication: bool | None) -> None:
         """`is_communication` is None for a copy or a memset."""
-        if self._first_start is None:
-            self._first_start = start
+        if self.first_start is None:
+            self.first_start = start
         self._busy.add(start, end)
         if is_communication is not None:
             self._kernels.add(start, end)
             (self._comm if is_communication else self._compute).add(start, end)
 
+    def until(self, time: int) -> list[int]:
+        """What `Breakdown.of` takes. No event that starts after `time` may have been added."""
+        span = 0 if self.first_start is None else time - self.first_start
+        unions = (self._busy, self._kernels, self._compute, self._comm)
+        return [span, *(union.length - max(0, union.end - time) for union in unions)]
+
     def fill(self, summary: Summary) -> None:
-        span = 0 if self._first_start is None else self._busy.end - self._first_start
-        comm, exposed = self._comm.length, self._kernels.length - self._compute.length
-        summary.span_us, summary.busy_us = span / 1000, self._busy.length / 1000
-        summary.idle_us = (span - self._busy.length) / 1000
-        summary.compute_us, summary.comm_us = self._compute.length / 1000, comm / 1000
-        summary.exposed_comm_us = exposed / 1000
-        summary.overlap_pct = round(100 * (comm - exposed) / comm, 4) if comm else None
+        fill_device_times(summary, self.until(self._busy.end))
+
+
+def fill_device_times(
+    summary: Summary, nanoseconds: Sequence[int], idle_ns: dict[str, int] | None = None
+) -> None:
+    times = Breakdown.of(GPU, nanoseconds, idle_ns)
+    summary.span_us, summary.busy_us, summary.idle_us = times.span_us, nanoseconds[1] / 1000, times.idle_us
+    summary.compute_us, summary.comm_us = times.compute_us, times.comm_us
+    summary.exposed_comm_us, summary.overlap_pct = times.exposed_comm_us, times.overlap_pct
+    summary.breakdown = times if times.span_us > 0 else None
 
 
 def is_communication(kernel_name: str) -> bool:
     return "nccl" in kernel_name.lower() or "rccl" in kernel_name.lower()
+
+
+def is_custom_allreduce(kernel_name: str) -> bool:
+    """Triton's fused kernels are named after the operators around them, and do not communicate."""
+    return (
+        _CUSTOM_ALLREDUCE.search(kernel_name) is not None
+        and not kernel_name.startswith("triton_")
+        and not is_communication(kernel_name)
+    )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
+from gpuprof_analysis.rank_summary import RankSummary
 from gpuprof_analysis.summary import Summary, Totals
 from gpuprof_protos.errors import FormatError
 
@@ -28,7 +29,7 @@ _GPU_SECTION = "GPU activities"
 _CSV_TABLES = (("Time", "Calls"), ("Total Time (ns)", "Instances"), ("Duration", ""))
 
 
-def summarize(path: Path) -> Summary:
+def summarize(path: Path) -> RankSummary:
     reader = _Reader()
     for number, line in enumerate(_lines(path), start=1):
         try:
@@ -38,7 +39,7 @@ def summarize(path: Path) -> Summary:
         if not reader.format and number > _MOST_LINES_BEFORE_A_TABLE:
             break
     if not reader.format:
-        raise FormatError("it is not an nsys export, an nsys report or an nvprof log")
+        raise FormatError("it is not a trace, an nsys export, an nsys report or an nvprof log")
     summary = Summary(str(path), reader.format)
     reader.totals.fill(summary)
     if reader.format == "nsys-stats":
@@ -47,7 +48,7 @@ def summarize(path: Path) -> Summary:
         summary.why_no_kernels = (
             f"nvprof says: {reader.complaint}" if reader.complaint else "its table lists none"
         )
-    return summary
+    return RankSummary(summary, kernels=reader.totals.kernels())
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -57,7 +58,7 @@ def _lines(path: Path) -> Iterator[str]:
         while line := text.readline(_LONGEST_LINE):
             if len(line) == _LONGEST_LINE:
                 raise FormatError(
-                    "it is not an nsys export or an nvprof log: a line is over a million characters"
+                    "it is not a trace, an nsys export or an nvprof log: a line is over a million characters"
                 )
             yield line.rstrip()
 

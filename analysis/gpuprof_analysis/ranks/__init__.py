@@ -1,0 +1,1 @@
+"""Compare ranks by their summaries alone. Nothing here imports numpy."""

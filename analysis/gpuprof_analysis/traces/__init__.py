@@ -1,0 +1,1 @@
+"""Read torch.profiler traces. Most modules here import numpy."""

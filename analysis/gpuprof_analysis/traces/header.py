@@ -1,0 +1,45 @@
+"""What the keys around a trace's events say. Any of them can be missing, or of the wrong type."""
+
+from typing import Any
+
+NCCL_KEY = "gpuprofNccl"
+MERGED_KEY = "gpuprofMerged"
+
+Header = dict[str, Any]
+
+
+def distributed(header: Header, key: str) -> int | None:
+    info = header.get("distributedInfo")
+    return _whole(info.get(key), 2**31) if isinstance(info, dict) else None
+
+
+def base_time_ns(header: Header) -> int:
+    return _whole(header.get("baseTimeNanoseconds"), 2**62) or 0
+
+
+def host_name(header: Header) -> str | None:
+    return _text(header.get("host_name"))
+
+
+def device_name(header: Header, index: str) -> str | None:
+    devices = header.get("deviceProperties")
+    for device in devices if isinstance(devices, list) else ():
+        if isinstance(device, dict) and str(device.get("id")) == index:
+            return _text(device.get("name"))
+    return None
+
+
+def has_one_group(header: Header) -> bool:
+    return distributed(header, "pg_count") == 1
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def _whole(value: object, limit: int) -> int | None:
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        value = int(value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < limit:
+        return int(value)
+    return None

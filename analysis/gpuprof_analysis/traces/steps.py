@@ -1,0 +1,84 @@
+"""Each step's share of the figures."""
+
+import numpy as np
+
+from gpuprof_analysis.summary import GPU, Step
+from gpuprof_analysis.traces.columns import Trace
+from gpuprof_analysis.traces.device import Launches, describe_delays, launch_delays
+from gpuprof_analysis.traces.host import Host
+from gpuprof_analysis.traces.intervals import Ints
+from gpuprof_analysis.traces.usage import Usage
+
+_MOST_DIGITS = 18
+
+
+class StepTimes:
+    def __init__(self, trace: Trace) -> None:
+        order = np.argsort(trace.steps.starts, kind="stable")
+        self.starts = trace.steps.starts[order]
+        self.ends = np.maximum(trace.steps.ends[order], self.starts)
+        self.numbers = [
+            int(trace.names[site].partition("#")[2][-_MOST_DIGITS:]) for site in trace.steps.sites[order]
+        ]
+
+    def index_at(self, times: Ints) -> Ints:
+        """-1 outside all steps."""
+        if not self.numbers:
+            return np.full(len(times), -1)
+        latest = np.searchsorted(self.starts, times, side="right") - 1
+        return np.where(times < self.ends[latest], latest, -1)
+
+    def split(self, times: Ints, values: Ints) -> list[Ints]:
+        """The values of each step."""
+        indices = self.index_at(times)
+        order = np.argsort(indices, kind="stable")
+        return np.split(values[order], np.searchsorted(indices[order], np.arange(len(self.numbers))))[1:]
+
+
+def phase_times(host: Host, starts: Ints, ends: Ints) -> list[dict[str, float]]:
+    columns = {phase: time.lengths_within(starts, ends) for phase, time in host.phases.items()}
+    columns["untraced"] = ends - starts - sum(columns.values())
+    return [
+        {phase: time / 1000 for phase, time in zip(columns, times, strict=True) if time}
+        for times in np.column_stack(list(columns.values())).tolist()
+    ]
+
+
+def describe_steps(
+    trace: Trace, steps: StepTimes, launches: Launches, host: Host, usage: Usage | None, allocations: Ints
+) -> list[Step]:
+    if not steps.numbers:
+        return []
+    durations = steps.ends - steps.starts
+    outside = durations - host.inside_ranges.lengths_within(steps.starts, steps.ends)
+    launched = steps.split(launches.starts, launches.device_ns)
+    kernels, all_delays = launch_delays(trace, launches)
+    delays = [describe_delays(each) for each in steps.split(launches.starts[kernels], all_delays)]
+    allocated = steps.split(allocations[:, 0], allocations[:, 2])
+    phases = phase_times(host, steps.starts, steps.ends)
+    breakdowns = usage.within(*_windows(trace, steps, launches, usage)) if usage else None
+    return [
+        Step(
+            step=number,
+            host_us=int(durations[index]) / 1000,
+            outside_ranges_us=int(outside[index]) / 1000,
+            gpu_us=int(launched[index].sum()) / 1000,
+            breakdown=breakdowns[index] if breakdowns else None,
+            phases_us=phases[index],
+            median_launch_delay_us=delay.median_us if (delay := delays[index]) else None,
+            peak_memory_bytes=int(allocated[index].max()) if len(allocated[index]) else None,
+        )
+        for index, number in enumerate(steps.numbers)
+    ]
+
+
+def _windows(trace: Trace, steps: StepTimes, launches: Launches, usage: Usage) -> tuple[Ints, Ints]:
+    """The GPU lags the host: its step ends when all that was launched up to the host's mark has ended."""
+    if usage.basis != GPU:
+        return steps.starts, steps.ends
+    order = np.argsort(launches.starts, kind="stable")
+    finished = np.maximum.accumulate(np.append(usage.start, trace.device.ends[order]))
+    starts, ends = (
+        finished[np.searchsorted(launches.starts[order], marks)] for marks in (steps.starts, steps.ends)
+    )
+    return starts, ends

@@ -1,0 +1,89 @@
+"""A file's text as UTF-8 chunks, however it was compressed or saved."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import zstandard
+from isal import igzip_lib
+
+from gpuprof_protos.errors import FormatError
+
+MAX_BYTES = 64 << 30
+# Real traces shrink 10 to 30 times.
+MAX_RATIO = 1000
+_RATIO_APPLIES_FROM = 64 << 20
+_PACKED_CHUNK_BYTES = 1 << 16
+_GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
+
+OnProgress = Callable[[int], None]
+"""Is told how many bytes of the file have been read."""
+
+
+class Unpacker:
+    def __init__(self, file: BinaryIO, chunk_bytes: int, on_progress: OnProgress | None = None) -> None:
+        self._file, self._chunk_bytes, self._on_progress = file, chunk_bytes, on_progress
+        self.damage: str | None = None
+        """Why the text ended early, if the compression says so."""
+        self._check_size(file.seek(0, os.SEEK_END))
+        file.seek(0)
+
+    def chunks(self) -> Iterator[bytes]:
+        chunks = self._unpacked()
+        head = b""
+        while len(head) < len(codecs.BOM_UTF8) and (chunk := next(chunks, b"")):
+            head += chunk
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's redirection.
+            decode = codecs.getincrementaldecoder("utf-16")(errors="replace").decode
+            yield decode(head).encode()
+            yield from (decode(chunk).encode() for chunk in chunks)
+        else:
+            yield head.removeprefix(codecs.BOM_UTF8)
+            yield from chunks
+
+    def _unpacked(self) -> Iterator[bytes]:
+        read, total = self._reader(), 0
+        try:
+            while chunk := read(self._chunk_bytes):
+                total += len(chunk)
+                self._check_size(total)
+                if total > max(_RATIO_APPLIES_FROM, MAX_RATIO * self._file.tell()):
+                    raise FormatError(f"it unpacks to over {MAX_RATIO} times its size, which no trace does")
+                if self._on_progress:
+                    self._on_progress(self._file.tell())
+                yield chunk
+        except EOFError:
+            self.damage = "it is cut short"
+        except (igzip_lib.IsalError, zstandard.ZstdError) as error:
+            self.damage = f"its compression is damaged ({error})"
+
+    def _reader(self) -> Callable[[int], bytes]:
+        magic = self._file.read(4)
+        self._file.seek(0)
+        if magic.startswith(_GZIP):
+            members = _inflated(self._file, self._chunk_bytes)
+            return lambda _: next(members, b"")
+        if magic == _ZSTD or magic[1:] == _ZSTD_SKIPPABLE:
+            decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+            return decompressor.stream_reader(self._file, read_across_frames=True, closefd=False).read
+        return self._file.read
+
+    @staticmethod
+    def _check_size(size: int) -> None:
+        if size > MAX_BYTES:
+            raise FormatError(f"it is larger than the limit of {MAX_BYTES >> 30} GiB; record fewer steps")
+
+
+def _inflated(file: BinaryIO, chunk_bytes: int) -> Iterator[bytes]:
+    """Not GzipFile, which withholds the last text that it unpacked from a file that is cut short."""
+    packed = file.read(_PACKED_CHUNK_BYTES)
+    while packed.startswith(_GZIP):
+        member = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+        while not member.eof:
+            if text := member.decompress(packed, chunk_bytes):
+                yield text
+            packed = file.read(_PACKED_CHUNK_BYTES) if member.needs_input and not member.eof else b""
+            if not (text or packed or member.eof):
+                raise EOFError
+        packed = member.unused_data + file.read(len(_GZIP))
