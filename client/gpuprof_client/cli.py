@@ -24,6 +24,8 @@ _COMMANDS = {
     "fetch": "fetch",
     "cancel": "cancel",
     "report": "report",
+    "merge": "merge",
+    "diff": "diff",
     "bench": "bench",
     "doctor": "doctor",
     "demo": "demo",

@@ -1,74 +1,116 @@
-"""Find the profiles under the paths that a user gave, and read each with the reader that it needs."""
+"""Read the profiles under the paths that a user gave."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from gpuprof_analysis import nsys_sqlite, text_reports
+from gpuprof_analysis import nsys_sqlite, readers, summary_file
+from gpuprof_analysis.errors import NotAProfileError
+from gpuprof_analysis.rank_summary import RankSummary
 from gpuprof_analysis.summary import Summary
+from gpuprof_client import terminal
+from gpuprof_client.report.search import REPORT_SUFFIXES, Candidate, find_profiles
+from gpuprof_client.report.workers import Read, read_all
 from gpuprof_daemon.nsys_tool import export_sqlite, find_nsys
-from gpuprof_daemon.store import decode_manifest
-from gpuprof_protos import manifest as manifest_format
-from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, describe
+from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError
 
-_REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
-_TORCH_SUFFIXES = (".json", ".gz", ".zst")
+PARTLY_DONE = 3
+
+_Result = TypeVar("_Result")
 
 
-def summarize_path(path: Path) -> list[Summary]:
-    try:
-        found = list(_profiles_in(path)) if path.is_dir() else [(path, None)]
-    except OSError as error:
-        raise GpuprofError(f"cannot read {path}: {describe(error)}") from error
-    if not found:
-        raise NotFoundError(f"{path} holds no capture, .sqlite or .nsys-rep; name nvprof logs one by one")
+@dataclass
+class Shortfall:
+    """What an answer leaves out."""
+
+    problems: list[str] = field(default_factory=list)
+    unrelated: list[str] = field(default_factory=list)
+    """Files in the folders that are not profiles."""
+
+    def fail(self, paths: Iterable[str | Path]) -> GpuprofError:
+        """For when nothing is left."""
+        for problem in self.problems[:-1]:
+            terminal.warn(problem)
+        if self.problems:
+            return GpuprofError(self.problems[-1])
+        return NotFoundError(f"{', '.join(map(str, paths))} holds no trace, only files that are not traces")
+
+    def warn(self) -> None:
+        for problem in self.problems:
+            terminal.warn(problem)
+
+    @property
+    def exit_code(self) -> int:
+        return PARTLY_DONE if self.problems else 0
+
+
+def read_profiles(paths: Sequence[str | Path]) -> tuple[list[RankSummary], Shortfall]:
+    """Raises GpuprofError if none can be read."""
+    found = find_profiles(paths)
+    shortfall = Shortfall(found.problems)
+    named = [each for each in found.nccl_timelines if each.is_named and not each.result]
+    shortfall.unrelated += [str(each.path) for each in named]
+    candidates = found.profiles or named  # Reading one says what it is, and which command shows it.
+    if sum(_may_be_a_trace(each.path) for each in candidates) > 1:
+        readers.load_trace_reader()  # Once, before the workers are forked.
     summaries = []
-    for file, rank in found:
-        summaries.append(summarize_file(file))
-        summaries[-1].rank = rank
-    return summaries
+    for candidate, summary in read_candidates(_summarize, candidates, shortfall):
+        adopt(summary, candidate, shortfall)
+        summaries.append(summary)
+    if not summaries:
+        raise shortfall.fail(paths)
+    return summaries, shortfall
+
+
+def read_candidates(
+    read: Read[_Result], candidates: list[Candidate], shortfall: Shortfall
+) -> Iterator[tuple[Candidate, _Result]]:
+    results = read_all(read, [candidate.path for candidate in candidates])
+    for candidate, result in zip(candidates, results, strict=True):
+        if not isinstance(result, GpuprofError):
+            yield candidate, result
+        elif (
+            isinstance(result, NotAProfileError)
+            and not candidate.is_named
+            and not _named_like_a_trace(candidate)
+        ):
+            shortfall.unrelated.append(str(candidate.path))
+        else:
+            shortfall.problems.append(f"cannot read {candidate.path}: {result}")
+
+
+def _may_be_a_trace(path: Path) -> bool:
+    return path.suffix in readers.TRACE_SUFFIXES and not path.name.endswith(summary_file.SUFFIX)
+
+
+def _named_like_a_trace(candidate: Candidate) -> bool:
+    return ".pt.trace.json" in candidate.path.name
+
+
+def adopt(summary: RankSummary, candidate: Candidate, shortfall: Shortfall) -> None:
+    """Adds what the manifest knows to the summary, and the summary's problems to the shortfall."""
+    shortfall.problems += [f"{candidate.path}: {problem}" for problem in summary.figures.problems]
+    if (result := candidate.result) and candidate.manifest:
+        summary.capture_id = candidate.manifest.capture_id
+        summary.figures.rank, summary.figures.host = result.rank, result.host
+        summary.figures.world_size = candidate.manifest.world_size
 
 
 def summarize_file(path: Path) -> Summary:
-    try:
-        if path.suffix in _REPORT_SUFFIXES:
-            return _summarize_report(path)
-        with path.open("rb") as file:
-            is_database = file.read(len(nsys_sqlite.MAGIC)) == nsys_sqlite.MAGIC
-        if path.suffix in _TORCH_SUFFIXES and not is_database:
-            raise FormatError(
-                "this release reads only nsys and nvprof files; open it at https://ui.perfetto.dev"
-            )
-        return (nsys_sqlite if is_database else text_reports).summarize(path)  # type: ignore[no-any-return]
-    except OSError as error:
-        raise GpuprofError(f"cannot read {path}: {describe(error)}") from error
-    except FormatError as error:
-        raise FormatError(f"cannot read {path}: {error}") from error
+    ((summary,), _) = read_profiles([path])
+    return summary.figures
 
 
-def _summarize_report(path: Path) -> Summary:
+def _summarize(path: Path, on_progress: Callable[[int], None]) -> RankSummary:
+    if path.suffix not in REPORT_SUFFIXES:
+        return readers.summarize(path, on_progress)
     if not path.stat().st_size:
         raise FormatError("it is empty; nsys may still be writing it")
     with tempfile.TemporaryDirectory(prefix="gpuprof-") as scratch:
         export = Path(scratch) / "export.sqlite"
         export_sqlite(find_nsys(), path, export)
         summary = nsys_sqlite.summarize(export)
-    summary.file = str(path)
+    summary.figures.file = str(path)
     return summary
-
-
-def _profiles_in(directory: Path) -> Iterator[tuple[Path, int | None]]:
-    """Each with its rank, where a manifest gives it."""
-    if (directory / manifest_format.FILE_NAME).is_file():
-        manifest = decode_manifest((directory / manifest_format.FILE_NAME).read_bytes())
-        yield from (
-            (directory / Path(result.trace).name, result.rank) for result in manifest.ranks if result.trace
-        )
-        return
-    for path in sorted(directory.iterdir()):
-        if path.is_dir() and not path.is_symlink():
-            yield from _profiles_in(path)
-        elif path.suffix == ".sqlite" or (
-            path.suffix in _REPORT_SUFFIXES and not path.with_suffix(".sqlite").exists()
-        ):
-            yield path, None

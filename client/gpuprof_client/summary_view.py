@@ -1,24 +1,32 @@
-"""Show what a profile says."""
+"""Show what one profile says."""
 
 import statistics
 
 from gpuprof_analysis.summary import Summary
+from gpuprof_analysis.wording import counted, microseconds, shortened
 from gpuprof_client import terminal
-from gpuprof_protos.units import format_seconds
+
+__all__ = ["microseconds", "print_summary", "print_totals"]
 
 _MOST_ROWS = 5
-_LONGEST_NAME = 80
-
-
-def microseconds(value: float | None) -> str:
-    if value is None:
-        return "unknown"
-    return f"{value:.3g} us" if value < 999.5 else format_seconds(value / 1e6)
 
 
 def print_summary(summary: Summary) -> None:
     if summary.why_no_kernels:
         terminal.say(f"No kernels: {summary.why_no_kernels}")
+    print_totals(summary)
+    if kernels := summary.top_kernels[:_MOST_ROWS]:
+        rows = [(microseconds(kernel.total_us), kernel.count, shortened(kernel.name)) for kernel in kernels]
+        terminal.print_table(("TIME", "COUNT", "KERNEL"), rows)
+    if ranges := summary.ranges[: 2 * _MOST_ROWS]:
+        spans = [
+            (microseconds(each.total_us), microseconds(each.self_us), each.count, shortened(each.name))
+            for each in ranges
+        ]
+        terminal.print_table(("TIME", "SELF", "COUNT", "NVTX RANGE"), spans)
+
+
+def print_totals(summary: Summary) -> None:
     if summary.kernel_count or summary.memcpy_time_us or summary.memset_time_us:
         terminal.say(
             f"Kernels {microseconds(summary.kernel_time_us)} in {summary.kernel_count} launches, "
@@ -34,17 +42,4 @@ def print_summary(summary: Summary) -> None:
             for side in ("host_us", "gpu_us")
         )
         launched = f" and launch {gpu} of GPU work" if summary.kernel_count else ""
-        terminal.say(f"{len(steps)} steps, which on average take {host} on the host{launched}")
-    if kernels := summary.top_kernels[:_MOST_ROWS]:
-        rows = [(microseconds(kernel.total_us), kernel.count, _shortened(kernel.name)) for kernel in kernels]
-        terminal.print_table(("TIME", "COUNT", "KERNEL"), rows)
-    if ranges := summary.ranges[: 2 * _MOST_ROWS]:
-        spans = [
-            (microseconds(each.total_us), microseconds(each.self_us), each.count, _shortened(each.name))
-            for each in ranges
-        ]
-        terminal.print_table(("TIME", "SELF", "COUNT", "NVTX RANGE"), spans)
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+        terminal.say(f"{counted(len(steps), 'step')}, which on average take {host} on the host{launched}")

@@ -1,43 +1,58 @@
+import contextlib
 import os
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from gpuprof_analysis.ranks.report import build_report
 from gpuprof_client import terminal
 from gpuprof_client.commands.options import json_option
-from gpuprof_client.profiles import summarize_path
-from gpuprof_client.summary_view import print_summary
+from gpuprof_client.profiles import read_profiles
+from gpuprof_client.report.json_view import print_json
+from gpuprof_client.report.output_file import output_file, refuse_to_replace
+from gpuprof_client.report.text import print_report
 
 
 @click.command("report")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(readable=False))
+@click.option(
+    "--html", metavar="FILE", type=click.Path(readable=False), help="Also write a page that works offline."
+)
 @json_option
-def command(paths: tuple[str, ...], as_json: bool) -> None:
-    """Summarise Nsight Systems and nvprof profiles.
+def command(paths: tuple[str, ...], html: str | None, as_json: bool) -> int:
+    """Say where the time goes, and which rank the others wait for.
 
-    Takes captures, folders, .sqlite and .nsys-rep files, and nvprof's logs and CSV.
+    Takes captures, folders and files: torch.profiler traces, nsys's .sqlite and .nsys-rep, and nvprof's
+    logs.
 
     \b
-    gpuprof-ctl report report1.nsys-rep
+    gpuprof-ctl report gpuprof-captures/20261225-103956-5be13c
+    gpuprof-ctl report traces/ --html report.html
     """
-    summaries = [summary for path in paths for summary in summarize_path(Path(os.path.abspath(path)))]
+    page = None if html is None else Path(os.path.abspath(html))
+    with output_file(page) if page else contextlib.nullcontext() as page_file:
+        summaries, shortfall = read_profiles(paths)
+        report = build_report(summaries)
+        if page and page_file:
+            from gpuprof_client.report.page import render_page
+
+            refuse_to_replace(page, (summary.figures.file for summary in summaries))
+            page_file.write(render_page(report, shortfall.problems))
     if as_json:
-        findings = [
-            {
-                "kind": "no_kernels",
-                "ranks": [] if summary.rank is None else [summary.rank],
-                "cause": "unknown",
-                "summary": f"{summary.file} has no kernels",
-                "evidence": summary.why_no_kernels,
-            }
-            for summary in summaries
-            if summary.why_no_kernels
-        ]
-        terminal.print_json({"ranks": [asdict(summary) for summary in summaries], "findings": findings})
-        return
-    for index, summary in enumerate(summaries):
-        if index:
+        answer: dict[str, object] = {
+            "findings": report.findings,
+            "ranks": [summary.figures for summary in report.summaries],
+            "comparisons": report.comparisons,
+            "notes": report.notes,
+            "warnings": shortfall.problems,
+            "skipped": shortfall.unrelated,
+            "html": page and str(page),
+        }
+        print_json(answer)
+    else:
+        print_report(report)
+        if page:
             terminal.say()
-        terminal.say(summary.file if summary.rank is None else f"Rank {summary.rank}: {summary.file}")
-        print_summary(summary)
+            terminal.say(f"Wrote {page}")
+    shortfall.warn()
+    return shortfall.exit_code

@@ -1,0 +1,71 @@
+import re
+from dataclasses import asdict, dataclass
+
+import click
+
+from gpuprof_analysis.diff import Change, diff
+from gpuprof_client import terminal
+from gpuprof_client.commands.options import json_option, parsed_by
+from gpuprof_client.profiles import read_profiles
+from gpuprof_client.report.diff_view import print_difference
+from gpuprof_client.report.json_view import print_json
+from gpuprof_protos.errors import GpuprofError, UsageError
+
+_THRESHOLD = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})\s*(%|us|ms|s|)")
+_MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
+
+
+@dataclass(frozen=True)
+class Threshold:
+    amount: float
+    unit: str
+
+    def is_exceeded_by(self, step: Change) -> bool:
+        if self.unit == "%":
+            return (step.change_us or 0) > self.amount / 100 * (step.before_us or 0)
+        return (step.change_us or 0) > self.amount * _MICROSECONDS[self.unit]
+
+
+def _parse_threshold(text: str) -> Threshold:
+    if not (match := _THRESHOLD.fullmatch(text.strip().lower())):
+        raise UsageError(f"{text[:40]!r} is not a percentage or a duration; write it like 5% or 2ms")
+    if not match[2] and 0 < float(match[1]) < 1:
+        raise UsageError(f"{text} could be a fraction or a percentage; write it like 5% or 0.5%")
+    return Threshold(float(match[1]), match[2] or "%")
+
+
+@click.command("diff")
+@click.argument("before", metavar="A", type=click.Path(readable=False))
+@click.argument("after", metavar="B", type=click.Path(readable=False))
+@click.option(
+    "--threshold",
+    metavar="5%|2ms",
+    callback=parsed_by(_parse_threshold),
+    help="Exit with 1 if B's step is slower than A's by more than this.",
+)
+@json_option
+def command(before: str, after: str, threshold: Threshold | None, as_json: bool) -> int:
+    """Show what changed per step from A to B, by phase, kernel and operator.
+
+    Each is a capture, a folder or a file, as for `report`.
+
+    \b
+    gpuprof-ctl diff before/ after/ --threshold 5%
+    """
+    (ours, our_shortfall), (theirs, their_shortfall) = read_profiles([before]), read_profiles([after])
+    difference = diff(ours, theirs)
+    failure = None
+    if threshold and threshold.is_exceeded_by(difference.step):
+        failure = f"B's step is slower than A's by more than {threshold.amount:g}{threshold.unit}"
+    if as_json:
+        warnings = our_shortfall.problems + their_shortfall.problems
+        answer = {**asdict(difference), "over_threshold": failure is not None, "warnings": warnings}
+        print_json(answer | ({"error": failure} if failure else {}))
+    else:
+        print_difference(difference)
+    our_shortfall.warn()
+    their_shortfall.warn()
+    if failure:
+        terminal.note(f"gpuprof-ctl: {failure}")
+        return GpuprofError.exit_code
+    return our_shortfall.exit_code or their_shortfall.exit_code

@@ -1,0 +1,86 @@
+import contextlib
+import os
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import click
+
+from gpuprof_analysis import readers
+from gpuprof_analysis.wording import counted, microseconds
+from gpuprof_client import terminal
+from gpuprof_client.commands.options import json_option
+from gpuprof_client.report.output_file import output_file, refuse_to_replace
+from gpuprof_client.report.progress import Progress
+from gpuprof_client.report.workers import size_of
+from gpuprof_protos.errors import UsageError
+from gpuprof_protos.units import format_bytes
+
+
+@click.command("merge")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(readable=False))
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    required=True,
+    type=click.Path(readable=False),
+    help="Where to write it. A name that ends in .gz is compressed.",
+)
+@json_option
+def command(paths: tuple[str, ...], output: str, as_json: bool) -> int:
+    """Write one timeline of all ranks, for Perfetto.
+
+    Takes captures, folders and torch.profiler traces. Clocks are aligned by the ends of collectives.
+
+    \b
+    gpuprof-ctl merge gpuprof-captures/20261225-103956-5be13c -o merged.json.gz
+    """
+    readers.load_trace_reader()
+    from isal import igzip
+
+    from gpuprof_analysis.traces.merging import write_timeline
+    from gpuprof_client.report.timeline import AS_RECORDED, gather
+
+    path = Path(os.path.abspath(output))
+    if path.suffix in (".zst", ".zstd"):
+        raise UsageError("a merged timeline is plain or gzip; end its name in .json or .json.gz")
+    with contextlib.ExitStack() as stack:
+        out = stack.enter_context(output_file(path))
+        placed, shortfall = gather(paths)
+        files = [each.source.summary.figures.file for each in placed]
+        refuse_to_replace(path, files)
+        if path.suffix == ".gz":
+            packed = igzip.IGzipFile(filename="", mode="wb", fileobj=out, compresslevel=2)
+            out = cast("BinaryIO", stack.enter_context(packed))
+        progress = Progress("Merging", sum(size_of(Path(file)) for file in files))
+        stack.callback(progress.close)
+        events = write_timeline([each.source for each in placed], out, progress.show)
+
+    if as_json:
+        sources = [
+            {
+                "file": file,
+                "rank": each.source.summary.figures.rank,
+                "kind": "nccl" if each.source.is_nccl else "torch",
+                "clock": each.clock,
+                "clock_offset_us": each.source.offset_ns / 1000,
+            }
+            for each, file in zip(placed, files, strict=True)
+        ]
+        terminal.print_json(
+            {"file": str(path), "events": events, "sources": sources, "warnings": shortfall.problems}
+        )
+    else:
+        size = format_bytes(size_of(path))
+        terminal.say(f"Wrote {path}: {counted(events, 'event')} from {counted(len(files), 'file')}, {size}")
+        if largest := max(abs(each.source.offset_ns) for each in placed):
+            terminal.say(f"Clocks were moved by up to {microseconds(largest / 1000)}")
+        hosts = {each.source.summary.figures.host for each in placed if not each.source.is_nccl}
+        unaligned = sum(each.clock == AS_RECORDED and not each.source.is_nccl for each in placed)
+        if unaligned and len(placed) > 1 and (len(hosts) > 1 or None in hosts):
+            terminal.say(
+                f"No collectives align the clock of {counted(unaligned, 'trace')}, which is as recorded"
+            )
+        terminal.say("Open it at https://ui.perfetto.dev")
+    shortfall.warn()
+    return shortfall.exit_code

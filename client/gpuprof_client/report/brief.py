@@ -1,0 +1,44 @@
+"""A report in a few lines, for the end of a capture. It loads neither numpy nor the readers."""
+
+import statistics
+
+from gpuprof_analysis.rank_summary import shares
+from gpuprof_analysis.ranks.overview import median_step_us
+from gpuprof_analysis.ranks.report import Report
+from gpuprof_analysis.wording import counted, microseconds, percent
+from gpuprof_client import terminal
+
+NO_FINDINGS = "Nothing stands out."
+
+_MOST_FINDINGS = 3
+_PARTS = ("compute", "exposed_communication", "copies", "idle")
+
+
+def print_brief(report: Report) -> None:
+    for line in brief_lines(report):
+        terminal.say(line)
+
+
+def brief_lines(report: Report) -> list[str]:
+    lines = [line] if (line := headline(report)) else []
+    for finding in report.findings[:_MOST_FINDINGS]:
+        lines.append(f"- {finding.summary}")
+    if more := len(report.findings[_MOST_FINDINGS:]):
+        lines.append(f"- and {counted(more, 'more finding')}")
+    if report.findings and report.findings[0].advice:
+        lines.append(f"Try: {report.findings[0].advice}")
+    return lines if report.findings or not lines else [*lines, NO_FINDINGS]
+
+
+def headline(report: Report) -> str | None:
+    timed = [summary for summary in report.summaries if shares(summary)]
+    if not timed:
+        return None
+    each = [shares(summary) for summary in timed]
+    means = {part: statistics.fmean(rank[part] for rank in each) for part in _PARTS}
+    parts = [
+        f"{percent(share, 1)} {part.replace('_', ' ')}" for part, share in means.items() if share >= 0.005
+    ]
+    bases = sorted({times.basis.upper() for summary in timed if (times := summary.figures.breakdown)})
+    what = "A step takes" if all(summary.figures.profiler_steps for summary in timed) else "The profile spans"
+    return f"{what} {microseconds(median_step_us(timed))}. {' or '.join(bases)} time: {', '.join(parts)}"

@@ -1,0 +1,63 @@
+"""Show what changed between two runs."""
+
+from gpuprof_analysis.diff import Change, Difference
+from gpuprof_analysis.wording import counted, microseconds
+from gpuprof_client import terminal
+from gpuprof_client.report.tables import NOTHING, Cell, Table
+from gpuprof_client.report.text import print_table
+
+_MOST_ROWS = 8
+
+
+def describe_step(difference: Difference) -> str:
+    step = difference.step
+    if not step.change_us:
+        return f"A step takes {microseconds(step.after_us)} in both"
+    share = "" if step.change_pct is None else f" ({step.change_pct:+.1f}%)"
+    way = "slower" if step.change_us > 0 else "faster"
+    return (
+        f"A step went from {microseconds(step.before_us)} to {microseconds(step.after_us)}: "
+        f"{microseconds(abs(step.change_us))} {way}{share}"
+    )
+
+
+def print_difference(difference: Difference) -> None:
+    terminal.say(describe_step(difference))
+    for name, side in (("A", difference.before), ("B", difference.after)):
+        spread = side.step_spread_us
+        varies = "" if spread is None else f", whose middle half spans {microseconds(spread)}"
+        terminal.say(f"{name}: {counted(len(side.files), 'file')} of {counted(side.steps, 'step')}{varies}")
+    for note in difference.notes:
+        terminal.say(f"Note: {note}")
+    for title, heading, changes in (
+        ("Time", "Part", difference.breakdown),
+        ("The host's phases", "Phase", difference.phases),
+        ("Kernels", "Kernel", difference.kernels),
+        ("Operators' and ranges' own time", "Operator", difference.operators),
+    ):
+        rows = [_row(change) for change in changes if change.change_us]
+        table = Table(heading, f"{title}, per step", ("A", "B", "Change", "%", "Calls", heading), rows)
+        print_table(table.without_empty_columns(), list(range(len(rows)))[:_MOST_ROWS], "the largest")
+
+
+def _row(change: Change) -> list[Cell]:
+    before, after = change.calls_before, change.calls_after
+    if before is None or after is None:
+        calls = NOTHING
+    else:
+        calls = Cell(f"{before:.5g}" if before == after else f"{before:.5g} to {after:.5g}")
+    share = (
+        "new"
+        if change.change_pct is None
+        else "gone"
+        if not change.after_us
+        else f"{change.change_pct:+.0f}%"
+    )
+    return [
+        Cell(microseconds(change.before_us)),
+        Cell(microseconds(change.after_us)),
+        Cell(f"{'+' if (change.change_us or 0) > 0 else ''}{microseconds(change.change_us)}"),
+        Cell(share),
+        calls,
+        Cell(change.name),
+    ]

@@ -1,0 +1,125 @@
+"""Find the profiles under the paths that a user gave."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuprof_analysis import summary_file
+from gpuprof_analysis.readers import TRACE_SUFFIXES
+from gpuprof_daemon.store import decode_manifest
+from gpuprof_protos import manifest as manifest_format
+from gpuprof_protos.errors import FormatError, describe
+from gpuprof_protos.manifest import Manifest, RankResult
+
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
+
+_NCCL_SUFFIX = ".nccl.json.gz"
+_LARGEST_MANIFEST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Candidate:
+    path: Path
+    is_named: bool
+    """By the user or a manifest. Anything else may turn out to be an unrelated file."""
+    manifest: Manifest | None = None
+    result: RankResult | None = None
+
+
+@dataclass
+class Found:
+    profiles: list[Candidate] = field(default_factory=list)
+    nccl_timelines: list[Candidate] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.profiles) + len(self.nccl_timelines) + len(self.problems)
+
+
+def find_profiles(paths: Iterable[str | Path]) -> Found:
+    found = Found()
+    for path in (Path(os.path.abspath(path)) for path in paths):
+        if path.name == manifest_format.FILE_NAME and os.path.isfile(path):
+            path = path.parent
+        if os.path.isdir(path):
+            before = len(found)
+            _search(path, found)
+            if len(found) == before:
+                found.problems.append(
+                    f"{path} holds no trace, capture or nsys file; name nvprof logs one by one"
+                )
+        else:
+            _add(Candidate(path, is_named=True), found)
+    return found
+
+
+def _add(candidate: Candidate, found: Found) -> None:
+    (found.nccl_timelines if candidate.path.name.endswith(_NCCL_SUFFIX) else found.profiles).append(candidate)
+
+
+def _search(top: Path, found: Found) -> None:
+    pending, seen = [top], set()
+    while pending:
+        directory = pending.pop()
+        # Links to folders are followed, but a loop of them must end.
+        if (real := os.path.realpath(directory)) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(path for path in directory.iterdir() if not path.name.startswith("."))
+        except OSError as error:
+            found.problems.append(f"cannot read {directory}: {describe(error)}")
+            continue
+        pending += reversed([path for path in entries if os.path.isdir(path)])
+        files = {path.name for path in entries if os.path.isfile(path)}
+        if manifest_format.FILE_NAME in files and (manifest := _read_manifest(directory, found)):
+            files -= _add_capture(directory, manifest, files, found)
+        for name in sorted(files):
+            if _is_worth_reading(name, files):
+                _add(Candidate(directory / name, is_named=False), found)
+
+
+def _is_worth_reading(name: str, beside: set[str]) -> bool:
+    stem, suffix = os.path.splitext(name)
+    if name.endswith(summary_file.SUFFIX):
+        rank = name.removesuffix(summary_file.SUFFIX)
+        return rank.startswith("rank-") and not beside & {f"{rank}.pt.trace.json.gz", f"{rank}.sqlite"}
+    if suffix in REPORT_SUFFIXES:
+        return f"{stem}.sqlite" not in beside
+    return name != manifest_format.FILE_NAME and suffix.lower() in (*TRACE_SUFFIXES, ".sqlite")
+
+
+def _read_manifest(directory: Path, found: Found) -> Manifest | None:
+    path = directory / manifest_format.FILE_NAME
+    try:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_MANIFEST_BYTES)
+        # Many other programs write a manifest.json.
+        return decode_manifest(text) if b'"capture_id"' in text else None
+    except OSError as error:
+        found.problems.append(f"cannot read {path}: {describe(error)}")
+    except FormatError as error:
+        found.problems.append(f"cannot read {path}: {error}")
+    return None
+
+
+def _add_capture(directory: Path, manifest: Manifest, present: set[str], found: Found) -> set[str]:
+    """Returns the names that are the capture's."""
+    names = set()
+    for result in manifest.ranks:
+        ours = manifest_format.file_names(result.rank, manifest.backend)
+        names.update(ours.values())
+        # A trace has more detail than its summary, and someone may have unpacked it.
+        choices = (ours["trace"], ours["trace"].removesuffix(".gz"), ours["summary"], ours["report"])
+        names.update(choices)
+        if best := next((name for name in choices if name in present), None):
+            found.profiles.append(Candidate(directory / best, True, manifest, result))
+        if ours["nccl_trace"] in present:
+            found.nccl_timelines.append(Candidate(directory / ours["nccl_trace"], True, manifest, result))
+        whose = f"rank {result.rank} of {directory}"
+        if result.state != manifest_format.COMPLETE:
+            found.problems.append(f"{whose} is {result.state}{f': {result.error}' if result.error else ''}")
+        elif not best:
+            found.problems.append(f"{whose} has neither its trace nor its summary here")
+    return names

@@ -1,0 +1,124 @@
+"""The report in the terminal: findings first, then the figures behind them."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable
+
+from gpuprof_analysis.rank_summary import RankSummary
+from gpuprof_analysis.ranks import overview
+from gpuprof_analysis.ranks.comparison import Comparison
+from gpuprof_analysis.ranks.report import Report
+from gpuprof_analysis.wording import IDLE_REASONS, counted, microseconds, shortened
+from gpuprof_client import terminal
+from gpuprof_client.report import tables
+from gpuprof_client.report.brief import NO_FINDINGS, headline
+from gpuprof_client.report.tables import Table
+from gpuprof_client.summary_view import print_totals
+from gpuprof_protos.names import printable
+from gpuprof_protos.ranks import name_ranks
+
+_MOST_RANKS, _MOST_STEPS, _MOST_NAMES, _MOST_RECORDINGS = 16, 10, 5, 4
+_WIDEST = 120
+
+
+def print_report(report: Report) -> None:
+    summaries = report.summaries
+    _print_findings(report)
+    terminal.say()
+    if line := headline(report):
+        _say_wrapped(line)
+    if len(summaries) == 1 and not summaries[0].figures.breakdown:
+        print_totals(summaries[0].figures)
+    for note in report.notes:
+        _say_wrapped(f"Note: {note}")
+    if len(summaries) > 1 or summaries[0].figures.breakdown:
+        print_table(tables.ranks_table(report), _ranks_to_show(report))
+    _print_parts("Idle", summaries, overview.idle_reasons, lambda reason: IDLE_REASONS.get(reason, reason))
+    _print_parts("Host", summaries, lambda summary: summary.figures.phases_us, str)
+    if len((steps := tables.steps_table(summaries)).rows) > 1:
+        slowest = sorted(range(len(steps.rows)), key=lambda index: -(steps.rows[index][1].value or 0))
+        print_table(steps, sorted(slowest[:_MOST_STEPS]), "the slowest")
+    for comparison in [each for each in report.comparisons if each.collectives][:_MOST_RECORDINGS]:
+        _print_comparison(comparison, is_alone=len(report.comparisons) == 1)
+    for table in (tables.kernels_table, tables.operators_table, tables.ranges_table):
+        print_table(table(summaries, _MOST_NAMES))
+
+
+def print_table(table: Table, shown: list[int] | None = None, which: str = "") -> None:
+    if not table.rows:
+        return
+    rows = [[cell.text for cell in table.rows[index]] for index in shown or range(len(table.rows))]
+    terminal.say()
+    part = (
+        f" ({f'{which} ' if which else ''}{len(rows)} of {len(table.rows)})"
+        if len(rows) < len(table.rows)
+        else ""
+    )
+    terminal.say(f"{table.title}{part}")
+    headings = [heading.upper() for heading in table.headings]
+    used = sum(max(map(len, column)) + 2 for column in list(zip(headings, *rows, strict=True))[:-1])
+    room = max(30, _width() - used)
+    terminal.print_table(headings, [[*row[:-1], shortened(printable(row[-1]), room)] for row in rows])
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDEST
+
+
+def _say_wrapped(text: str, first: str = "", rest: str = "  ") -> None:
+    """Only at a terminal, so that scripts can match whole sentences."""
+    if not sys.stdout.isatty():
+        terminal.say(first + text)
+        return
+    wrapper = textwrap.TextWrapper(
+        min(_WIDEST, _width()), first, rest, break_long_words=False, break_on_hyphens=False
+    )
+    for line in wrapper.wrap(printable(text)):
+        terminal.say(line)
+
+
+def _print_findings(report: Report) -> None:
+    terminal.say("Findings" if report.findings else f"No findings. {NO_FINDINGS}")
+    for number, finding in enumerate(report.findings, start=1):
+        _say_wrapped(finding.summary, f"{number}. ", "   ")
+        for line in finding.evidence:
+            _say_wrapped(line, "   - ", "     ")
+        if finding.advice:
+            _say_wrapped(finding.advice, "   Try: ", "        ")
+
+
+def _ranks_to_show(report: Report) -> list[int]:
+    """The stragglers, and then the first ranks."""
+    late = {rank for comparison in report.comparisons for rank in comparison.stragglers}
+    order = sorted(range(len(report.summaries)), key=lambda i: report.summaries[i].figures.rank not in late)
+    return sorted(order[:_MOST_RANKS])
+
+
+def _print_parts(
+    title: str,
+    summaries: list[RankSummary],
+    parts: Callable[[RankSummary], dict[str, float]],
+    wording: Callable[[str], str],
+) -> None:
+    times = overview.mean_parts(summaries, parts)
+    least = sum(times.values()) / 200
+    if shown := [f"{microseconds(time)} {wording(name)}" for name, time in times.items() if time > least]:
+        _say_wrapped(f"{title}: {', '.join(shown)}")
+
+
+def _print_comparison(comparison: Comparison, *, is_alone: bool) -> None:
+    table = tables.collectives_table(comparison)
+    if not is_alone:
+        whose = name_ranks(comparison.ranks) if comparison.ranks else "no rank"
+        table = Table(
+            table.key, f"{table.title} ({whose}: {comparison.files[0]})", table.headings, table.rows
+        )
+    print_table(table, list(range(len(table.rows)))[: 2 * _MOST_NAMES], "the longest")
+    if comparison.no_data:
+        _say_wrapped(f"No data on who waited for whom: {comparison.no_data}")
+    else:
+        matched = counted(comparison.matched_collectives, "collective")
+        _say_wrapped(
+            "; ".join([f"Matched {matched} across {len(comparison.waits)} ranks", *comparison.notes])
+        )
