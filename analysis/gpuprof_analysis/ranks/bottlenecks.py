@@ -70,13 +70,14 @@ def _host_evidence(rank: _Rank) -> Iterator[str]:
             f"of {microseconds(figures.kernel_time_us / figures.kernel_count)} on average"
         )
     if figures.launch_delay:
-        yield f"half of the kernels start within {microseconds(figures.launch_delay.median_us)} of their launch"
+        yield f"the median kernel starts {microseconds(figures.launch_delay.median_us)} after its launch"
     if figures.sync_calls and (figures.idle_after_sync_us or 0) > _host_bound(rank) / 10:
-        yield f"{rank.per_step(figures.idle_after_sync_us or 0)} of the idle time directly follows a synchronise"
+        yield f"{rank.per_step(figures.idle_after_sync_us or 0)} of that idle time follows a synchronise"
 
 
 def _communication_evidence(rank: _Rank) -> Iterator[str]:
-    yield f"compute covers {rank.times.overlap_pct or 0:.0f}% of {rank.per_step(rank.times.comm_us)} in collectives"
+    covered = rank.times.overlap_pct or 0
+    yield f"collectives take {rank.per_step(rank.times.comm_us)}, and compute covers {covered:.0f}% of that"
     if rank.waited_us is None:
         yield "this may include waiting for other ranks, which these traces cannot tell from transfer"
     else:

@@ -22,7 +22,7 @@ _CAUSES = {
 }
 _ADVICE = {
     "input": "Check this rank's data: its shard, its disk, and its loader's workers and their cores.",
-    "gc": "Call gc.freeze() after set-up, or turn the collector off and collect on all ranks in the same step.",
+    "gc": "Call gc.freeze() after set-up, or turn the collector off and collect on all ranks at once.",
     "compute": "Compare this rank's batches with the others', and look for throttling or a busy neighbour.",
     "unknown": "Capture more steps with --stacks, to see which Python code this rank runs.",
 }

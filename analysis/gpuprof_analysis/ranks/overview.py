@@ -25,10 +25,10 @@ def labels(summaries: Sequence[RankSummary]) -> list[str]:
     """The rank, or where that is missing or comes twice, enough of the path to tell files apart."""
     ranks = Counter(summary.figures.rank for summary in summaries)
     files = [summary.figures.file for summary in summaries]
-    shared = len(os.path.commonprefix([os.path.dirname(file) + "/" for file in files]).rpartition("/")[0])
+    shared = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files] or ["/"])
     found = []
     for summary, file in zip(summaries, files, strict=True):
-        rank, name = summary.figures.rank, file[shared:].lstrip("/")
+        rank, name = summary.figures.rank, os.path.relpath(file, shared)
         found.append(name if rank is None else str(rank) if ranks[rank] == 1 else f"{rank} ({name})")
     return found
 
@@ -77,6 +77,6 @@ def _means(
     longest = {key: name for name, key in sorted(names.items(), key=lambda item: len(item[0]))}
     found = []
     for key, entries in seen.items():
-        time, _, calls, gpu = (sum(column) / len(summaries) for column in zip(*entries, strict=True))
-        found.append(Named(longest[key], calls, time, gpu, max(entries)[0], -max(entries)[1]))
+        means = [sum(column) / len(summaries) for column in zip(*entries, strict=True)]
+        found.append(Named(longest[key], means[2], means[0], means[3], max(entries)[0], -max(entries)[1]))
     return sorted(found, key=lambda each: (-each.time_us, each.name))

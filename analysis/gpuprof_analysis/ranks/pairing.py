@@ -37,9 +37,9 @@ def pair(
 ) -> Pairing | None:
     """`is_sure` says that the clocks are known to differ by the expected offset."""
     pairer = _Pairer(ours, theirs, on_cpu)
-    if all(each.sequence is not None for each in (*ours, *theirs)):
-        if len({each.sequence for each in ours}) == len(ours):
-            return pairer.by_sequence(expected_offset, is_sure)
+    is_numbered = all(each.sequence is not None for each in (*ours, *theirs))
+    if is_numbered and len({each.sequence for each in ours}) == len(ours):
+        return pairer.by_sequence(expected_offset, is_sure)
     return pairer.by_order(expected_offset, is_sure)
 
 
@@ -87,7 +87,7 @@ class _Pairer:
                 _alike(self._ours[i], self._theirs[j]) for i, j in sample[:_FEWEST_FOR_AN_OFFSET]
             ):
                 offset, spread = self._offset(sample)
-                # Steps repeat, so a shift by a whole step fits nearly as well: a later one must fit far better.
+                # A shift by a whole step fits nearly as well, so a less likely one must fit far better.
                 if best is None or spread < best[0] / 2:
                     best = (spread, shift, offset)
                 if best[0] < _SAME_CLOCK_NS:

@@ -86,8 +86,9 @@ class _Group:
         waiting = recording.waiting[worst]
         evidence = [
             f"rank {recording.rank(worst)} started {waiting.times_last:,} of "
-            f"{counted(waiting.collectives, 'collective')} last, and waited {microseconds(self._means[worst])} "
-            f"{self._per} in them; the others waited {microseconds(statistics.fmean(usual))}",
+            f"{counted(waiting.collectives, 'collective')} last, "
+            f"and waited {microseconds(self._means[worst])} {self._per} in them; "
+            f"the others waited {microseconds(statistics.fmean(usual))}",
             *why.evidence,
         ]
         if len(delays) == 1:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpuprof_analysis.operations import operation_name
-from gpuprof_analysis.traces.events import Slice
+from gpuprof_analysis.traces.events import ABSENT, Slice
 
 KERNEL, GLOO, ENQUEUE = "kernel", "gloo", "enqueue"
 
@@ -23,6 +23,7 @@ _ELEMENT_BYTES = {
     for name in names.split()
 }
 _LARGEST = 2**62
+_NO_ARGUMENTS = b"\0".join([b"null"] * 9)
 
 
 class Description(NamedTuple):
@@ -53,7 +54,9 @@ class CallReader:
             *(args.collective, args.group, args.group_ranks, args.group_size),
             *(args.elements_in, args.elements_out, args.dtype, args.input_shapes, args.input_types),
         )
-        description = self._describe(event.cat or "", event.name or "", event.tid, b"\0".join(texts))
+        is_bare = args.collective is args.group is args.input_shapes is ABSENT
+        arguments = _NO_ARGUMENTS if is_bare else b"\0".join(texts)
+        description = self._describe(event.cat or "", event.name or "", event.tid, arguments)
         # Without shapes, the host's call adds nothing to what its kernel says.
         if description.kind != ENQUEUE or description.size_bytes is not None:
             sequence = bytes(args.sequence)

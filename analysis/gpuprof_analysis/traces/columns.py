@@ -5,18 +5,17 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuprof_analysis.traces.collective_calls import Call, CallReader
-from gpuprof_analysis.traces.events import Instant, Slice, decode, decode_loosely
+from gpuprof_analysis.traces.events import EventDecoder, Instant, Slice
 from gpuprof_analysis.traces.intervals import Flags, Intervals, Ints
 from gpuprof_analysis.traces.roles import Layer, Role, classify
 from gpuprof_analysis.traces.stream import TraceStream
-from gpuprof_analysis.traces.times import INVALID, all_nanoseconds
+from gpuprof_analysis.traces.times import INVALID, all_nanoseconds, integers
 from gpuprof_protos.errors import FormatError
 
 MAX_EVENTS = 200_000_000
@@ -26,9 +25,8 @@ MAX_NAME_BYTES = 512 << 20
 _LONGEST_NS = 2**53
 _BYTES_TO_KEEP_A_NAME = 300
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_SITE, _START, _DURATION = attrgetter("cat", "name", "pid", "tid"), attrgetter("ts"), attrgetter("dur")
-_CORRELATION = attrgetter("args.correlation")
-_ALLOCATION = attrgetter("args.device_type", "args.allocated", "args.reserved")
+_DESCRIBES_A_COLLECTIVE = int(Role.COLLECTIVE | Role.ENQUEUES)
+_BATCHES_SORTED_AT_ONCE = 16
 
 Row = tuple[str, str]
 """A pid and a tid. Old traces write one thread both as a number and as a string."""
@@ -120,85 +118,109 @@ class Trace:
 
 
 def read_trace(stream: TraceStream) -> Trace:
-    reader, count = _Reader(), 0
-    for batch in stream.batches(decode, decode_loosely):
+    reader, decoder, count = _Reader(), EventDecoder(), 0
+    for batch in stream.batches(decoder.decode, decoder.decode_loosely):
         count += len(batch)
         if count > MAX_EVENTS:
             raise FormatError(f"it has more than the limit of {MAX_EVENTS:,} events; record fewer steps")
-        reader.add_slices([event for event in batch if type(event) is Slice])
-        reader.add_allocations([event for event in batch if type(event) is Instant])
+        reader.add(batch, *decoder.kinds)
     if stream.damage and not count:
         raise FormatError(f"{stream.damage}, and holds no whole event")
-    problems = [f"{stream.damage}; the {count:,} events before that were read"] if stream.damage else []
+    trace = reader.finish(stream.header)
+    if stream.damage:
+        trace.problems.append(f"{stream.damage}; the {count:,} events before that were read")
     if unreadable := stream.unreadable + reader.without_times:
-        problems.append(f"{unreadable:,} of its events cannot be read, and were left out")
-    return reader.finish(stream.header, problems)
+        trace.problems.append(f"{unreadable:,} of its events cannot be read, and were left out")
+    return trace
 
 
-def _lookup(column: "array[int]", sites: NDArray[np.int32]) -> Ints:
+def _lookup(column: "array[int]", sites: Ints) -> Ints:
     return np.frombuffer(column, dtype=np.int64)[sites]
 
 
-def _integers(values: list[Any]) -> Ints:
-    try:
-        return np.array(values, dtype=np.int64)
-    except OverflowError:
-        return np.array(values, dtype=object).clip(-1, 2**62).astype(np.int64)
+def _are_times(starts: Ints, durations: Ints) -> Flags:
+    return (starts != INVALID) & (durations > -_LONGEST_NS) & (durations < _LONGEST_NS)
 
 
 class _Reader:
+    """Batches are small, to stay in the processor's cache. numpy sorts many of them into tables at once."""
+
     def __init__(self) -> None:
         self.without_times = 0
         self._earliest: list[int] = []
         self._sites = Sites()
+        self._unsorted: list[tuple[Ints, Ints, Ints, Ints]] = []
         self._tables: dict[tuple[Layer, int], _GrowingTable] = defaultdict(_GrowingTable)
         self._allocations = array("q")
         self._calls = CallReader()
 
-    def add_slices(self, slices: list[Slice]) -> None:
-        if not slices:
-            return
+    def add(self, batch: list[Any], slice_class: type[Slice], instant_class: type[Instant]) -> None:
+        slices = [event for event in batch if type(event) is slice_class]
+        if slices:
+            self._add_slices(slices)
+        if len(slices) < len(batch):
+            instants = [
+                event for event in batch if type(event) is instant_class and event.args.allocated >= 0
+            ]
+            if instants:
+                self._add_allocations(instants)
+
+    def _add_slices(self, slices: list[Slice]) -> None:
         known = self._sites
-        sites = np.fromiter(map(known.__getitem__, map(_SITE, slices)), np.int32, len(slices))
-        starts, durations = all_nanoseconds(map(_START, slices)), all_nanoseconds(map(_DURATION, slices))
-        layers = _lookup(known.layer_of, sites)
-        timed = (starts != INVALID) & (durations > -_LONGEST_NS) & (durations < _LONGEST_NS)
+        sites = integers([known[each.cat, each.name, each.pid, each.tid] for each in slices])
+        starts = all_nanoseconds([each.ts for each in slices])
+        durations = all_nanoseconds([each.dur for each in slices])
+        self._unsorted.append(
+            (sites, starts, durations, integers([each.args.correlation for each in slices]))
+        )
+        if len(chosen := np.flatnonzero(_lookup(known.role_of, sites) & _DESCRIBES_A_COLLECTIVE)):
+            chosen = chosen[_are_times(starts[chosen], durations[chosen])]
+            for index, start, duration in np.column_stack(
+                (chosen, starts[chosen], durations[chosen])
+            ).tolist():
+                self._calls.add(slices[index], start, start + duration)
+        if len(self._unsorted) >= _BATCHES_SORTED_AT_ONCE:
+            self._sort_into_tables()
+
+    def _add_allocations(self, instants: list[Instant]) -> None:
+        columns = (
+            all_nanoseconds([each.ts for each in instants]),
+            integers([each.args.device_type for each in instants]),
+            integers([each.args.allocated for each in instants]),
+            integers([each.args.reserved for each in instants]),
+        )
+        self._allocations.frombytes(np.column_stack(columns).tobytes())
+
+    def _sort_into_tables(self) -> None:
+        sites, starts, durations, correlations = map(np.concatenate, zip(*self._unsorted, strict=True))
+        self._unsorted.clear()
+        layers, timed = _lookup(self._sites.layer_of, sites), _are_times(starts, durations)
         self.without_times += int(np.count_nonzero(layers[~timed]))
-        layers[~timed] = Layer.IGNORED
-        ends = starts + durations
         self._earliest += [int(starts[timed].min())] if timed.any() else []
+        layers[~timed] = Layer.IGNORED
         by_thread = (layers == Layer.OPERATORS) | (layers == Layer.PYTHON)
-        places = _lookup(known.row_of, sites) * by_thread * len(Layer) + layers
+        places = _lookup(self._sites.row_of, sites) * by_thread * len(Layer) + layers
         order = np.argsort(places, kind="stable")
         for chosen in np.split(order, np.flatnonzero(np.diff(places[order])) + 1):
             row, layer = divmod(int(places[chosen[0]]), len(Layer))
-            if layer == Layer.IGNORED:
-                continue
-            table = self._tables[Layer(layer), row]
-            table.starts.frombytes(starts[chosen].tobytes())
-            table.ends.frombytes(ends[chosen].tobytes())
-            table.sites.frombytes(sites[chosen].tobytes())
-            if layer in (Layer.DEVICE, Layer.CALLS):
-                correlations = list(map(_CORRELATION, map(slices.__getitem__, chosen.tolist())))
-                table.correlations.frombytes(_integers(correlations).tobytes())
-        collective = timed & (_lookup(known.role_of, sites) & int(Role.COLLECTIVE | Role.ENQUEUES) != 0)
-        for index in np.flatnonzero(collective).tolist():
-            self._calls.add(slices[index], int(starts[index]), int(ends[index]))
+            if layer != Layer.IGNORED:
+                table = self._tables[Layer(layer), row]
+                table.starts.frombytes(starts[chosen].tobytes())
+                table.ends.frombytes((starts[chosen] + durations[chosen]).tobytes())
+                table.sites.frombytes(sites[chosen].astype(np.int32).tobytes())
+                if layer in (Layer.DEVICE, Layer.CALLS):
+                    table.correlations.frombytes(correlations[chosen].tobytes())
 
-    def add_allocations(self, instants: list[Instant]) -> None:
-        if instants := [instant for instant in instants if instant.args.allocated >= 0]:
-            times = all_nanoseconds(map(_START, instants))
-            lines = np.column_stack((times, _integers(list(map(_ALLOCATION, instants)))))
-            self._allocations.frombytes(lines.tobytes())
-
-    def finish(self, header: dict[str, Any], problems: list[str]) -> Trace:
+    def finish(self, header: dict[str, Any]) -> Trace:
+        if self._unsorted:
+            self._sort_into_tables()
         device, calls, steps = (
             self._tables.pop((layer, 0), _GrowingTable()).finish()
             for layer in (Layer.DEVICE, Layer.CALLS, Layer.STEPS)
         )
         return Trace(
             header=header,
-            problems=problems,
+            problems=[],
             earliest=min(self._earliest, default=None),
             names=self._sites.names,
             roles=np.array(self._sites.role_of, dtype=np.int64),

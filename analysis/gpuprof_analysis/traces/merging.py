@@ -122,7 +122,7 @@ class _Rewriter:
 
     def batches(self, stream: TraceStream) -> Iterator[list[_Fields]]:
         for events in stream.batches(_decode_events, _decode_events):
-            starts = all_nanoseconds(event.get("ts", _NULL) for event in events).tolist()
+            starts = all_nanoseconds([event.get("ts", _NULL) for event in events]).tolist()
             yield [event for event, start in zip(events, starts, strict=True) if self._rewrite(event, start)]
         yield list(self._names())
 
@@ -182,7 +182,7 @@ class _Rewriter:
             self._thread_names[row] = _text(values["name"]).strip()
 
     def _names(self) -> Iterator[_Fields]:
-        def metadata(name: str, pid: int, tid: int, **arguments: object) -> _Fields:
+        def metadata(name: str, pid: int, tid: int, /, **arguments: object) -> _Fields:
             return {"ph": "M", "name": name, "pid": pid, "tid": tid, "ts": 0, "args": arguments}
 
         for old, pid in self._pids.items():

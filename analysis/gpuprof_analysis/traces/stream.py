@@ -21,7 +21,7 @@ from gpuprof_analysis.traces.lenient_json import (
 from gpuprof_analysis.traces.unpacking import OnProgress, Unpacker
 from gpuprof_protos.errors import FormatError
 
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 1 << 18
 MAX_VALUE_BYTES = 16 << 20
 MAX_UNREADABLE = 10_000
 

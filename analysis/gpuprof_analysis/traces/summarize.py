@@ -94,7 +94,7 @@ def _fill_usage(figures: Summary, trace: Trace, launches: device.Launches, usage
         figures.device = header.device_name(trace.header, trace.rows[trace.row_of[trace.device.sites[0]]][0])
     else:
         fill_device_times(figures, [0] * 5)
-        figures.breakdown = usage and Breakdown.of(usage.basis, *usage.totals())
+        figures.breakdown = Breakdown.of(usage.basis, *usage.totals()) if usage else None
     custom = trace.device.covered(trace.having(trace.device, Role.CUSTOM_ALLREDUCE))
     figures.custom_allreduce_us = custom.length() / 1000
     figures.launch_delay = device.describe_delays(device.launch_delays(trace, launches)[1])

@@ -1,7 +1,7 @@
 """Microseconds in decimal text to whole nanoseconds, exactly. A double cannot hold them since the epoch."""
 
 import re
-from collections.abc import Iterable
+import struct
 from decimal import Decimal
 from typing import Any
 
@@ -24,9 +24,19 @@ def nanoseconds(text: bytes) -> int:
     return value if abs(value) < _LARGEST_NS else INVALID
 
 
-def all_nanoseconds(texts: Iterable[Any]) -> Ints:
-    """From JSON values, as buffers."""
-    items = list(texts)
+def integers(values: list[Any]) -> Ints:
+    """Those too large for 64 bits are clipped. struct packs them faster than numpy converts them."""
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}q", *values), dtype=np.int64)
+    except struct.error:
+        return integers([min(max(value, -(2**62)), 2**62) for value in values])
+
+
+def all_nanoseconds(items: list[Any]) -> Ints:
+    """From integers, or from JSON values as buffers."""
+    if items and isinstance(items[0], int):
+        whole = integers(items)
+        return np.where((whole < _LARGEST_NS // 1000) & (whole > -_LARGEST_NS // 1000), whole * 1000, INVALID)
     joined = b",".join(items) + b","
     if items and not joined.translate(None, b"0123456789.,"):
         digits = np.fromstring(joined[:-1].replace(b".", b""), dtype=np.int64, sep=",")

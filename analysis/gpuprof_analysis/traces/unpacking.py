@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import zstandard
-from isal import igzip_lib
+from isal import igzip_lib, isal_zlib
 
 from gpuprof_protos.errors import FormatError
 
@@ -55,7 +55,7 @@ class Unpacker:
                 yield chunk
         except EOFError:
             self.damage = "it is cut short"
-        except (igzip_lib.IsalError, zstandard.ZstdError) as error:
+        except (isal_zlib.error, zstandard.ZstdError) as error:
             self.damage = f"its compression is damaged ({error})"
 
     def _reader(self) -> Callable[[int], bytes]:

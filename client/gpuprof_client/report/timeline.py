@@ -84,7 +84,7 @@ def _follow_its_rank(plugin: Placed, traces: list[Placed]) -> None:
     if same_rank:
         trace = max(
             same_rank,
-            key=lambda each: len(os.path.commonprefix([each.source.summary.figures.file, figures.file])),
+            key=lambda each: len(os.path.commonpath([each.source.summary.figures.file, figures.file])),
         )
         plugin.source.offset_ns, plugin.source.label = trace.source.offset_ns, trace.source.label
         plugin.clock = trace.clock

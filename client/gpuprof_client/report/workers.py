@@ -89,9 +89,10 @@ def _read_in_processes(
         while waiting or busy:
             while waiting and len(busy) < count:
                 start_worker()
-            for connection in wait(list(busy)):
+            ready: list[Any] = wait(list(busy))
+            for connection in ready:
                 try:
-                    is_result, value = connection.recv()  # type: ignore[union-attr]
+                    is_result, value = connection.recv()
                 except (EOFError, ConnectionError):
                     results[busy.pop(connection)] = GpuprofError(
                         "the process reading it died; is memory short?"
