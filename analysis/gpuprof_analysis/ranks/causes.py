@@ -27,6 +27,7 @@ _ADVICE = {
     "unknown": "Capture more steps with --stacks, to see which Python code this rank runs.",
 }
 _BEFORE_TRACE = "not yet being traced"
+_MEANWHILE = PHASES | {"sync": "finishing earlier work on its GPU"}
 
 _Times = Callable[[RankSummary], dict[str, float]]
 
@@ -127,7 +128,7 @@ def _meanwhile(recording: Recording, culprit: int) -> list[str]:
         while position < len(summary.activities) and summary.activities[position].start_ns < end:
             activity = summary.activities[position]
             activity_end = activity.start_ns + activity.duration_ns
-            doing[PHASES.get(activity.phase, activity.phase)] += max(
+            doing[_MEANWHILE.get(activity.phase, activity.phase)] += max(
                 0, min(end, activity_end) - max(since, activity.start_ns)
             )
             if activity_end > end:
@@ -140,4 +141,4 @@ def _meanwhile(recording: Recording, culprit: int) -> list[str]:
     ]
     if not parts:
         return []
-    return [f"while others waited for it, rank {recording.rank(culprit)}'s host was {', '.join(parts)}"]
+    return [f"while others waited for it, rank {recording.rank(culprit)} was {', '.join(parts)}"]

@@ -89,8 +89,10 @@ class _Group:
             f"{counted(waiting.collectives, 'collective')} last, "
             f"and waited {microseconds(self._means[worst])} {self._per} in them; "
             f"the others waited {microseconds(statistics.fmean(usual))}",
-            *why.evidence,
         ]
+        if cost < 0.9 * mean:
+            evidence[0] += f", but compute covered all except {microseconds(cost)} of that"
+        evidence += why.evidence
         if len(delays) == 1:
             evidence.append("the traces are too short to say whether this repeats")
         elif not is_steady:

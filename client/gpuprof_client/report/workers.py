@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -18,6 +19,7 @@ Read = Callable[[Path, Callable[[int], None]], Result]
 
 # Each needs up to 150 MB for a large trace, and a login node can have hundreds of cores.
 _MOST_WORKERS = 64
+_REPORT_SECONDS = 0.1
 
 
 def read_all(read: Read[Result], paths: Sequence[Path]) -> list[Result | GpuprofError]:
@@ -101,6 +103,7 @@ def _read_in_processes(
                 if not is_result:
                     advance(busy[connection], value)
                     continue
+                advance(busy[connection], sizes[busy[connection]])
                 results[busy.pop(connection)] = value
                 if waiting:
                     hand_out(connection)
@@ -115,8 +118,15 @@ def _work(read: Read[Result], paths: Sequence[Path], parent: Connection, inherit
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     for connection in inherited:  # Or we would not notice the parent's death.
         connection.close()
+    due = time.monotonic() + _REPORT_SECONDS
+
+    def advance(_: int, done_bytes: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _REPORT_SECONDS
+            parent.send((False, done_bytes))
+
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             index = parent.recv()
-            result = _attempt(read, index, paths[index], lambda _, done: parent.send((False, done)))
-            parent.send((True, result))
+            parent.send((True, _attempt(read, index, paths[index], advance)))
