@@ -79,8 +79,12 @@ def _growth(directory: Path, text: bytes) -> Iterator[Figure]:
     (rank,) = pairs[0][1].answer["ranks"]
     assert (rank["kernel_count"], len(rank["steps"])) == (LONGER * KERNELS, LONGER * STEPS)
     peaks = [max(each.peak_mb for each in side) for side in zip(*pairs, strict=True)]
-    yield Figure(f"memory for a {size / 1e6:.0f} MB trace", peaks[1], " MB", 150, f"a tenth: {peaks[0]:.0f} MB")
-    yield Figure("its CPU time / that of a tenth", long / short, "", 11, f"{long:.3g} s against {short:.3g} s")
+    yield Figure(
+        f"memory for a {size / 1e6:.0f} MB trace", peaks[1], " MB", 150, f"a tenth: {peaks[0]:.0f} MB"
+    )
+    yield Figure(
+        "its CPU time / that of a tenth", long / short, "", 11, f"{long:.3g} s against {short:.3g} s"
+    )
 
 
 def _write_longer(path: Path, text: bytes) -> int:
@@ -92,7 +96,9 @@ def _write_longer(path: Path, text: bytes) -> int:
     with gzip.open(path, "wb", compresslevel=1) as out:
         out.write(text[:begin])
         for turn in range(LONGER):
-            parts[2::3] = [b"%d" % (old + turn * stride) for old, stride in zip(numbers, strides, strict=True)]
+            parts[2::3] = [
+                b"%d" % (old + turn * stride) for old, stride in zip(numbers, strides, strict=True)
+            ]
             out.write((b"," if turn else b"") + b"".join(parts))
         out.write(text[end:])
         return out.tell()
@@ -104,6 +110,10 @@ def _report(path: Path) -> Run:
 
 def _measure(command: Sequence[object]) -> Run:
     """CPU time includes the command's own children."""
-    done = subprocess.run([sys.executable, "-c", MEASURE, *map(str, command)], capture_output=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", MEASURE, *map(str, command)], capture_output=True, check=True
+    )
     cpu_seconds, wall_seconds, peak_kib = json.loads(done.stderr)
-    return Run(cpu_seconds, wall_seconds, peak_kib * 1024 / 1e6, json.loads(done.stdout[done.stdout.index(b"{") :]))
+    return Run(
+        cpu_seconds, wall_seconds, peak_kib * 1024 / 1e6, json.loads(done.stdout[done.stdout.index(b"{") :])
+    )

@@ -16,10 +16,6 @@ class Collective(msgspec.Struct, array_like=True, gc=False):
     size_bytes: int | None = None
     sequence: int | None = None
 
-    @property
-    def end_ns(self) -> int:
-        return self.start_ns + self.duration_ns
-
 
 @dataclass
 class Channel:

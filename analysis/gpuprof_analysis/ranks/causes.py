@@ -119,7 +119,7 @@ def _meanwhile(recording: Recording, culprit: int) -> list[str]:
     for match in recording.matches:
         if match.last.member == culprit:
             arrival = match.last.collective.start_ns
-            windows.append((arrival - max(map(match.wait_ns, match.parts)), arrival))
+            windows.append((arrival - max(match.waits), arrival))
     doing, covered, position = Counter[str](), Union(), 0
     for start, end in sorted(windows):
         since = max(start, covered.end)

@@ -11,7 +11,7 @@ from gpuprof_analysis.ranks.recordings import rank_of
 from gpuprof_analysis.ranks.waiting import Waiting, add_up_waiting
 from gpuprof_protos.ranks import name_ranks
 
-_MOST_MATCHES_LISTED = 1000
+_MOST_MATCHES_LISTED = 500
 _MOST_SIZES_APART = 8
 
 
@@ -174,8 +174,8 @@ def _totals(recording: Recording) -> list[CollectiveTotals]:
     sizes = defaultdict(set)
     for summary in recording.summaries:
         for channel in summary.channels:
-            for each in channel.collectives:
-                sizes[each.operation, channel.name].add(each.size_bytes)
+            for operation, size in {(each.operation, each.size_bytes) for each in channel.collectives}:
+                sizes[operation, channel.name].add(size)
 
     def tally_of(operation: str, channel: Channel, size: int | None, is_matched: bool) -> _Tally:
         if size and len(sizes[operation, channel.name]) > _MOST_SIZES_APART:
@@ -189,8 +189,8 @@ def _totals(recording: Recording) -> list[CollectiveTotals]:
         matched.update([id(part.collective) for part in parts])
         tally = tally_of(last.operation, match.channel, last.size_bytes, True)
         tally.count += 1
-        tally.total_ns += sum(part.collective.duration_ns for part in parts) / len(parts)
-        tally.wait_ns += sum(map(match.wait_ns, parts)) / len(parts)
+        tally.total_ns += sum([part.collective.duration_ns for part in parts]) / len(parts)
+        tally.wait_ns += sum(match.waits) / len(parts)
         tally.size_bytes += last.size_bytes or 0
         tally.moving_ns += max(match.ends()) - match.last.start
         tally.last[recording.rank(match.last.member)] += 1
@@ -199,7 +199,7 @@ def _totals(recording: Recording) -> list[CollectiveTotals]:
         tally.complete &= len(parts) == tally.group_size
     for member, summary in enumerate(recording.summaries):
         for channel in summary.channels:
-            for each in (each for each in channel.collectives if id(each) not in matched):
+            for each in [each for each in channel.collectives if id(each) not in matched]:
                 tally = tally_of(each.operation, channel, each.size_bytes, False)
                 tally.count += 1
                 tally.total_ns += each.duration_ns

@@ -1,10 +1,12 @@
 """Match collectives across all ranks of one recording, and put the ranks on one clock."""
 
+import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import msgspec
 
 from gpuprof_analysis.operations import POINT_TO_POINT
 from gpuprof_analysis.rank_summary import Channel, Collective, RankSummary
@@ -12,14 +14,17 @@ from gpuprof_analysis.ranks.pairing import Pairing, pair
 
 # Where a trace names no groups, those of a channel are found by trying one reference after another.
 _MOST_ATTEMPTS_A_RANK = 8
+_START = operator.attrgetter("start")
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct, gc=False):
     """One rank's part in a collective. `start` is on the common clock."""
 
     member: int
     start: int
     collective: Collective
+    wait_ns: int = 0
+    """Until the last rank started."""
 
 
 @dataclass
@@ -28,10 +33,11 @@ class Match:
     parts: list[Part]
 
     def __post_init__(self) -> None:
-        self.last = max(self.parts, key=lambda part: part.start)
-
-    def wait_ns(self, part: Part) -> int:
-        return min(self.last.start - part.start, part.collective.duration_ns)
+        self.last = max(self.parts, key=_START)
+        for part in self.parts:
+            early, duration = self.last.start - part.start, part.collective.duration_ns
+            part.wait_ns = early if early < duration else duration
+        self.waits = [part.wait_ns for part in self.parts]
 
     def ends(self) -> list[int]:
         return [part.start + part.collective.duration_ns for part in self.parts]
@@ -144,12 +150,15 @@ class _Matcher:
         enough = statistics.median(len(pairing.partners) for pairing in pairings.values()) / 4
         pairings = {other: pairing for other, pairing in pairings.items() if len(pairing.partners) >= enough}
         origin = self._summaries[reference].origin_ns - self.clocks.offsets[reference]
-        matches = []
-        for index, ours in enumerate(channels[reference].collectives):
-            if all(index in pairing.partners for pairing in pairings.values()):
-                parts = [Part(reference, origin + ours.start_ns, ours)]
-                for other, pairing in pairings.items():
-                    theirs = channels[other].collectives[pairing.partners[index]]
-                    parts.append(Part(other, origin + theirs.start_ns - pairing.offset_ns, theirs))
-                matches.append(Match(channels[reference], parts))
-        return matches
+        ours = channels[reference].collectives
+        common = sorted(set(range(len(ours))).intersection(*(each.partners for each in pairings.values())))
+        columns = [[Part(reference, origin + ours[index].start_ns, ours[index]) for index in common]]
+        for other, pairing in pairings.items():
+            theirs, partners, shift = (
+                channels[other].collectives,
+                pairing.partners,
+                origin - pairing.offset_ns,
+            )
+            paired = [theirs[partners[index]] for index in common]
+            columns.append([Part(other, shift + each.start_ns, each) for each in paired])
+        return [Match(channels[reference], list(parts)) for parts in zip(*columns, strict=True)]

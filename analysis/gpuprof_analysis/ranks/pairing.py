@@ -53,7 +53,9 @@ def _alike(one: Collective, other: Collective) -> bool:
 class _Pairer:
     def __init__(self, ours: list[Collective], theirs: list[Collective], on_cpu: bool) -> None:
         self._ours, self._theirs = ours, theirs
-        self._our_ends, self._their_ends = ([each.end_ns for each in side] for side in (ours, theirs))
+        self._our_ends, self._their_ends = (
+            [each.start_ns + each.duration_ns for each in side] for side in (ours, theirs)
+        )
         span = abs(self._our_ends[-1] - self._our_ends[0])
         shortest = min(statistics.median(each.duration_ns for each in side) for side in (ours, theirs))
         # How far apart two ranks' ends may be. gloo's threads wait for a core before they can end.
@@ -128,11 +130,22 @@ class _Pairer:
         """Finds its place again where the profiler lost an event. Nothing unless most pairs are possible."""
         partners: dict[int, int] = {}
         taken: set[int] = set()
+        our_ends, their_ends, count = self._our_ends, self._their_ends, len(self._theirs)
         overlap = self._overlap(shift)
         misses_left = (1 - _LEAST_SHARE_PAIRED) * len(overlap)
         for index in range(overlap.start, len(self._ours)):
-            if index + shift > len(self._theirs):
+            if index + shift > count:
                 break
+            other = index + shift
+            if (
+                0 <= other < count
+                and -_SAME_CLOCK_NS <= their_ends[other] - offset - our_ends[index] <= _SAME_CLOCK_NS
+                and other not in taken
+                and _alike(self._ours[index], self._theirs[other])
+            ):
+                partners[index] = other
+                taken.add(other)
+                continue
             nearest: tuple[float, int] | None = None
             for step in _NEARBY:
                 other = index + shift + step
@@ -141,14 +154,14 @@ class _Pairer:
                     and other not in taken
                     and self._possible(index, other, offset)
                 ):
-                    distance = abs(self._their_ends[other] - offset - self._our_ends[index])
+                    distance = abs(their_ends[other] - offset - our_ends[index])
                     nearest = min(nearest or (distance, other), (distance, other))
-                    if not step and (distance <= _SAME_CLOCK_NS or self._ours[index].operation in ROOTED):
+                    if not step and self._ours[index].operation in ROOTED:
                         break
             if nearest:
                 partners[index], shift = nearest[1], nearest[1] - index
                 taken.add(nearest[1])
-            elif index + shift < len(self._theirs) and (misses_left := misses_left - 1) < 0:
+            elif index + shift < count and (misses_left := misses_left - 1) < 0:
                 return {}
         return partners
 

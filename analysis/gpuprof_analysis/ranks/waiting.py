@@ -1,10 +1,11 @@
 """How long each rank waited in the matched collectives, and how long it kept others waiting."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpuprof_analysis.ranks.matching import Match
+from gpuprof_analysis.ranks.matching import Match, Part
 from gpuprof_analysis.summary import Union
 
 
@@ -24,24 +25,25 @@ class Waiting:
 def add_up_waiting(matches: Sequence[Match]) -> dict[int, Waiting]:
     """By member."""
     totals: dict[int, Waiting] = defaultdict(Waiting)
-    waits = defaultdict(list)
+    parts: dict[int, list[tuple[Part, int | None]]] = defaultdict(list)
     for match in matches:
-        step, longest = match.parts[0].collective.step, 0
+        step = match.parts[0].collective.step
         for part in match.parts:
-            wait, total = match.wait_ns(part), totals[part.member]
-            total.wait_ns += wait
-            total.transfer_ns += part.collective.duration_ns - wait
-            total.collectives += 1
-            waits[part.member].append((part.start, wait, step, part.collective.step))
-            longest = max(longest, wait)
-        if longest:
+            parts[part.member].append((part, step))
+        if longest := max(match.waits):
             totals[match.last.member].times_last += 1
             totals[match.last.member].caused_ns += longest
-    for member, spans in waits.items():
-        covered = Union()
-        for start, wait, step, own_step in sorted(spans, key=lambda span: span[0]):
+    for member, own in parts.items():
+        total, covered = totals[member], Union()
+        total.collectives = len(own)
+        total.wait_ns = sum([part.wait_ns for part, _ in own])
+        total.transfer_ns = sum([part.collective.duration_ns for part, _ in own]) - total.wait_ns
+        own.sort(key=lambda each: each[0].start)
+        for (step, own_step), run in itertools.groupby(own, lambda each: (each[1], each[0].collective.step)):
             before = covered.length
-            covered.add(start, start + wait)
-            totals[member].by_step[step] += covered.length - before
-            totals[member].by_own_step[own_step] += covered.length - before
+            for part, _ in run:
+                if part.wait_ns:
+                    covered.add(part.start, part.start + part.wait_ns)
+            total.by_step[step] += covered.length - before
+            total.by_own_step[own_step] += covered.length - before
     return dict(totals)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpuprof_analysis.operations import operation_name
-from gpuprof_analysis.traces.events import ABSENT, Slice
+from gpuprof_analysis.traces.events import Arguments, Slice
 
 KERNEL, GLOO, ENQUEUE = "kernel", "gloo", "enqueue"
 
@@ -36,7 +36,7 @@ class Description(NamedTuple):
     size_bytes: int | None
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct, gc=False):
     start: int
     end: int
     sequence: int | None
@@ -49,18 +49,15 @@ class CallReader:
         self._describe = functools.lru_cache(maxsize=4096)(_describe)
 
     def add(self, event: Slice, start: int, end: int) -> None:
-        args = event.args
-        texts = (
-            *(args.collective, args.group, args.group_ranks, args.group_size),
-            *(args.elements_in, args.elements_out, args.dtype, args.input_shapes, args.input_types),
-        )
-        is_bare = args.collective is args.group is args.input_shapes is ABSENT
-        arguments = _NO_ARGUMENTS if is_bare else b"\0".join(texts)
+        args, arguments, number = event.args, _NO_ARGUMENTS, None
+        if type(args) is Arguments:
+            group = (args.collective, args.group, args.group_ranks, args.group_size)
+            size = (args.elements_in, args.elements_out, args.dtype, args.input_shapes, args.input_types)
+            arguments, sequence = b"\0".join(group + size), bytes(args.sequence)
+            number = int(sequence) if sequence.isdigit() and len(sequence) < 19 else None
         description = self._describe(event.cat or "", event.name or "", event.tid, arguments)
         # Without shapes, the host's call adds nothing to what its kernel says.
         if description.kind != ENQUEUE or description.size_bytes is not None:
-            sequence = bytes(args.sequence)
-            number = int(sequence) if sequence.isdigit() and len(sequence) < 19 else None
             self.calls.append(Call(start, end, number, description))
 
 

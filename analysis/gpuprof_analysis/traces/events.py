@@ -2,29 +2,31 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, field
 
-ABSENT = Raw(b"null")
+_ABSENT = Raw(b"null")
 NO_CORRELATION = -1
+_NO_TIME = -(2**62)
 
 
 class Arguments(msgspec.Struct, gc=False, frozen=True):
     correlation: int = NO_CORRELATION
     # Of collectives. They stay text until they are needed, which for most events is never.
-    collective: Raw = field(default=ABSENT, name="Collective name")
-    group: Raw = field(default=ABSENT, name="Process Group Name")
-    group_ranks: Raw = field(default=ABSENT, name="Process Group Ranks")
-    group_size: Raw = field(default=ABSENT, name="Group size")
-    sequence: Raw = field(default=ABSENT, name="Seq")
-    elements_in: Raw = field(default=ABSENT, name="In msg nelems")
-    elements_out: Raw = field(default=ABSENT, name="Out msg nelems")
-    dtype: Raw = ABSENT
-    input_shapes: Raw = field(default=ABSENT, name="Input Dims")
-    input_types: Raw = field(default=ABSENT, name="Input type")
+    collective: Raw = field(default=_ABSENT, name="Collective name")
+    group: Raw = field(default=_ABSENT, name="Process Group Name")
+    group_ranks: Raw = field(default=_ABSENT, name="Process Group Ranks")
+    group_size: Raw = field(default=_ABSENT, name="Group size")
+    sequence: Raw = field(default=_ABSENT, name="Seq")
+    elements_in: Raw = field(default=_ABSENT, name="In msg nelems")
+    elements_out: Raw = field(default=_ABSENT, name="Out msg nelems")
+    dtype: Raw = _ABSENT
+    input_shapes: Raw = field(default=_ABSENT, name="Input Dims")
+    input_types: Raw = field(default=_ABSENT, name="Input type")
 
 
 class Allocation(msgspec.Struct, gc=False, frozen=True):
@@ -40,59 +42,77 @@ class Slice(msgspec.Struct, gc=False, tag_field="ph", tag="X"):
     name: str | None = ""
     pid: int | str | None = 0
     tid: int | str | None = 0
-    ts: Raw = ABSENT
+    ts: Raw = _ABSENT
     dur: Raw = Raw(b"0")
     args: Arguments = Arguments()
 
 
 class Instant(msgspec.Struct, gc=False, tag_field="ph", tag="i"):
-    ts: Raw = ABSENT
+    ts: Raw = _ABSENT
     args: Allocation = Allocation()
 
 
-class _WholeSlice(Slice, tag="X"):
-    ts: int = -(2**62)  # type: ignore[assignment]
-    dur: int = 0  # type: ignore[assignment]
+class _Correlation(msgspec.Struct, gc=False, frozen=True):
+    """Refuses the arguments that only `Arguments` can hold."""
+
+    correlation: int = NO_CORRELATION
+    collective: None = field(default=None, name="Collective name")
+    sequence: None = field(default=None, name="Seq")
+    input_shapes: None = field(default=None, name="Input Dims")
 
 
-class _WholeInstant(Instant, tag="i"):
-    ts: int = -(2**62)  # type: ignore[assignment]
-
-
+_HostCategory = Literal[
+    "cpu_op", "user_annotation", "python_function", "cuda_runtime", "cuda_driver", "Trace"
+]
+_Category = Literal[_HostCategory, "kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation", "cuda_sync"]
+# Narrower types, which decode faster, for fields of Slice. Each is used until an error names its path.
+_SHORTCUTS: dict[str, list[tuple[str, Any, Any]]] = {
+    r"\.(ts|dur)`": [("ts", int, _NO_TIME), ("dur", int, 0)],
+    r"\.cat`": [("cat", _Category, "")],
+    r"\.args\.(Collective name|Seq|Input Dims)`": [("args", _Correlation, _Correlation())],
+}
 _OTHER_PHASES = [
     msgspec.defstruct(f"Phase{ord(phase)}", [], tag_field="ph", tag=phase, gc=False)
     for phase in "MsftBEICbenSTpFPNODVvRc()"
 ]
-
-
-def _decoder(*kinds: type) -> Callable[[bytes], list[Any]]:
-    event = functools.reduce(operator.or_, [*kinds, *_OTHER_PHASES])
-    return msgspec.json.Decoder(list[event]).decode  # type: ignore[valid-type]
-
-
-_decode_whole, _decode_any = _decoder(_WholeSlice, _WholeInstant), _decoder(Slice, Instant)
 _decode_fields = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 
 
-class EventDecoder:
-    """Takes times as integers, which is faster, until it meets one that is not."""
+@functools.cache
+def _decoder(shortcuts: tuple[str, ...]) -> tuple[Callable[[bytes], list[Any]], Any, Any]:
+    fields = [narrower for shortcut in shortcuts for narrower in _SHORTCUTS[shortcut]]
+    slices = msgspec.defstruct("Slice", fields, bases=(Slice,), tag="X")
+    instants = msgspec.defstruct(
+        "Instant", [each for each in fields if each[0] == "ts"], bases=(Instant,), tag="i"
+    )
+    event: Any = functools.reduce(operator.or_, [slices, instants, *_OTHER_PHASES])
+    return msgspec.json.Decoder(list[event]).decode, slices, instants
 
+
+class EventDecoder:
     def __init__(self) -> None:
-        self.kinds: tuple[type[Slice], type[Instant]] = (_WholeSlice, _WholeInstant)
-        """The classes of the latest batch."""
+        self._shortcuts = tuple(_SHORTCUTS)
+
+    @property
+    def kinds(self) -> tuple[type[Slice], type[Instant]]:
+        """The exact classes of the latest batch."""
+        return _decoder(self._shortcuts)[1:]
 
     def decode(self, text: bytes) -> list[Any]:
-        if self.kinds[0] is _WholeSlice:
+        while True:
             try:
-                return _decode_whole(text)
-            except msgspec.ValidationError:
-                self.kinds = (Slice, Instant)
-        return _decode_any(text)
+                return _decoder(self._shortcuts)[0](text)
+            except msgspec.ValidationError as error:
+                fitting = tuple(each for each in self._shortcuts if not re.search(each, str(error)))
+                if fitting == self._shortcuts:
+                    raise
+                self._shortcuts = fitting
 
     def decode_loosely(self, text: bytes) -> list[Any]:
         """One event of an unknown phase, or with arguments of unexpected types, which are then dropped."""
         (fields,) = _decode_fields(text)
-        if bytes(fields.get("ph", ABSENT)) != b'"X"':
+        if bytes(fields.get("ph", _ABSENT)) != b'"X"':
             return []
+        self._shortcuts = ()
         fields.pop("args", None)
         return self.decode(msgspec.json.encode([fields]))

@@ -1,6 +1,5 @@
 """From a torch.profiler trace to its rank's summary."""
 
-import heapq
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from gpuprof_analysis.traces.unpacking import OnProgress
 from gpuprof_analysis.traces.usage import Usage, cpu_usage, gpu_usage
 
 _MOST_NAMES = 2000
-_MOST_ACTIVITIES = 2000
+_MOST_ACTIVITIES = 1000
 # Shorter pauses between the operators of one phase are the interpreter's, and belong to that phase.
 _PAUSE_NS = 50_000
 
@@ -121,11 +120,13 @@ def _activities(host: Host, window: Intervals, origin: int) -> list[Activity]:
         phase: Intervals.covering(time.starts, time.ends + _PAUSE_NS) for phase, time in host.phases.items()
     }
     untraced = window - Intervals.union(stretches.values())
-    found: list[Activity] = []
-    for phase, time in (*stretches.items(), ("untraced", untraced)):
-        durations = time.ends - time.starts - (0 if time is untraced else _PAUSE_NS)
-        longest = np.argsort(-durations, kind="stable")[:_MOST_ACTIVITIES]
-        spans = zip((time.starts[longest] - origin).tolist(), durations[longest].tolist(), strict=True)
-        found += (Activity(phase, start, duration) for start, duration in spans)
-    kept = heapq.nlargest(_MOST_ACTIVITIES, found, key=lambda activity: activity.duration_ns)
-    return sorted(kept, key=lambda activity: activity.start_ns)
+    phases, times = [*stretches, "untraced"], [*stretches.values(), untraced]
+    starts = np.concatenate([time.starts for time in times])
+    durations = (
+        np.concatenate([time.ends - (0 if time is untraced else _PAUSE_NS) for time in times]) - starts
+    )
+    kinds = np.repeat(np.arange(len(times)), [len(time.starts) for time in times])
+    kept = np.argsort(-durations, kind="stable")[:_MOST_ACTIVITIES]
+    kept = kept[np.argsort(starts[kept], kind="stable")]
+    rows = np.column_stack((kinds[kept], starts[kept] - origin, durations[kept])).tolist()
+    return [Activity(phases[kind], start, duration) for kind, start, duration in rows]

@@ -1,6 +1,7 @@
 """Read many files at once, a process for each core."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -69,6 +70,7 @@ def _read_in_processes(
 ) -> list[Result | GpuprofError]:
     # Forked, so that the imports are paid for once. Nothing here has started a thread.
     context = multiprocessing.get_context("fork")
+    gc.freeze()  # Or each worker's collector would touch, and so copy, every page of the imports.
     waiting = sorted(range(len(paths)), key=sizes.__getitem__)
     results: dict[int, Result | GpuprofError] = {}
     busy: dict[Any, int] = {}
