@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -46,19 +47,29 @@ class Call(msgspec.Struct, gc=False):
 class CallReader:
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self._untimed: list[tuple[int | None, Description]] = []
         self._describe = functools.lru_cache(maxsize=4096)(_describe)
 
-    def add(self, event: Slice, start: int, end: int) -> None:
-        args, arguments, number = event.args, _NO_ARGUMENTS, None
-        if type(args) is Arguments:
-            group = (args.collective, args.group, args.group_ranks, args.group_size)
-            size = (args.elements_in, args.elements_out, args.dtype, args.input_shapes, args.input_types)
-            arguments, sequence = b"\0".join(group + size), bytes(args.sequence)
-            number = int(sequence) if sequence.isdigit() and len(sequence) < 19 else None
-        description = self._describe(event.cat or "", event.name or "", event.tid, arguments)
-        # Without shapes, the host's call adds nothing to what its kernel says.
-        if description.kind != ENQUEUE or description.size_bytes is not None:
-            self.calls.append(Call(start, end, number, description))
+    def add(self, events: Iterable[Slice]) -> None:
+        for event in events:
+            args, arguments, number = event.args, _NO_ARGUMENTS, None
+            if type(args) is Arguments:
+                group = (args.collective, args.group, args.group_ranks, args.group_size)
+                size = (args.elements_in, args.elements_out, args.dtype, args.input_shapes, args.input_types)
+                arguments, sequence = b"\0".join(group + size), bytes(args.sequence)
+                number = int(sequence) if sequence.isdigit() and len(sequence) < 19 else None
+            self._untimed.append((number, self._describe(event.cat, event.name, event.tid, arguments)))
+
+    def set_times(self, are_valid: list[bool], starts: list[int], durations: list[int]) -> None:
+        """Of the events added since the last time. Without shapes, an enqueue adds nothing to its kernel."""
+        self.calls += [
+            Call(start, start + duration, number, about)
+            for (number, about), is_valid, start, duration in zip(
+                self._untimed, are_valid, starts, durations, strict=True
+            )
+            if is_valid and (about.kind != ENQUEUE or about.size_bytes)
+        ]
+        self._untimed.clear()
 
 
 def _describe(category: str, name: str, stream: object, arguments: bytes) -> Description:

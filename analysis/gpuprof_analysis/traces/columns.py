@@ -1,11 +1,11 @@
 """Read a trace into columns of numbers: some 20 bytes for each event that matters."""
 
-import re
+import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +13,17 @@ from numpy.typing import NDArray
 from gpuprof_analysis.traces.collective_calls import Call, CallReader
 from gpuprof_analysis.traces.events import EventDecoder, Instant, Slice
 from gpuprof_analysis.traces.intervals import Flags, Intervals, Ints
-from gpuprof_analysis.traces.roles import Layer, Role, classify
+from gpuprof_analysis.traces.numbers import INVALID, IntegerColumn, TimeColumn
+from gpuprof_analysis.traces.roles import Layer, Role
+from gpuprof_analysis.traces.sites import DESCRIBES_A_COLLECTIVE, Row, Sites
 from gpuprof_analysis.traces.stream import TraceStream
-from gpuprof_analysis.traces.times import INVALID, all_nanoseconds, integers
 from gpuprof_protos.errors import FormatError
 
 MAX_EVENTS = 200_000_000
-MAX_NAME_BYTES = 512 << 20
 
 # 104 days. Durations are added up as doubles, which are exact below this.
 _LONGEST_NS = 2**53
-_BYTES_TO_KEEP_A_NAME = 300
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_DESCRIBES_A_COLLECTIVE = int(Role.COLLECTIVE | Role.ENQUEUES)
-_BATCHES_SORTED_AT_ONCE = 16
-
-Row = tuple[str, str]
-"""A pid and a tid. Old traces write one thread both as a number and as a string."""
+_SLICES_SORTED_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,13 @@ class Table:
         return Intervals.covering(self.starts[chosen], self.ends[chosen])
 
 
+class Allocations(NamedTuple):
+    times: Ints
+    device_types: Ints
+    allocated_bytes: Ints
+    reserved_bytes: Ints
+
+
 class _GrowingTable:
     """array grows in place, where joining numpy's pieces would need the memory twice."""
 
@@ -57,33 +58,6 @@ class _GrowingTable:
             np.frombuffer(column, dtype=np.int64) for column in (self.starts, self.ends, self.correlations)
         )
         return Table(starts, ends, np.frombuffer(self.sites, dtype=np.int32), correlations)
-
-
-class Sites(dict[tuple[Any, ...], int]):
-    """Numbers each distinct category, name and row, so that an event costs one look-up."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.rows: dict[Row, int] = {}
-        self.row_of, self.role_of, self.layer_of = array("q"), array("q"), array("q")
-        self._name_bytes = 0
-
-    def __missing__(self, key: tuple[Any, ...]) -> int:
-        category, name, pid, tid = key
-        name = name or ""
-        # Frames are named after the address of their object, so few of those names come again.
-        if category == "python_function" and (general := _ADDRESS.sub("", name)) != name:
-            return self[category, general, pid, tid]
-        self._name_bytes += len(name) + _BYTES_TO_KEEP_A_NAME
-        if self._name_bytes > MAX_NAME_BYTES:
-            raise FormatError(f"its distinct names take more than the limit of {MAX_NAME_BYTES >> 20} MiB")
-        layer, role = classify(category or "", name)
-        self[key] = len(self.names)
-        self.names.append(name)
-        self.row_of.append(self.rows.setdefault((str(pid), str(tid)), len(self.rows)))
-        self.role_of.append(role)
-        self.layer_of.append(layer)
-        return self[key]
 
 
 @dataclass
@@ -102,8 +76,7 @@ class Trace:
     steps: Table
     threads: dict[tuple[Layer, int], Table]
     """Operators and Python frames, by row."""
-    allocations: Ints
-    """A line for each: time, device type, bytes allocated and bytes reserved."""
+    allocations: Allocations
     collective_calls: list[Call]
 
     def having(self, table: Table, role: Role) -> Flags:
@@ -124,6 +97,7 @@ def read_trace(stream: TraceStream) -> Trace:
         if count > MAX_EVENTS:
             raise FormatError(f"it has more than the limit of {MAX_EVENTS:,} events; record fewer steps")
         reader.add(batch, *decoder.kinds)
+        batch.clear()  # The next batch then reuses memory that is still in the cache.
     if stream.damage and not count:
         raise FormatError(f"{stream.damage}, and holds no whole event")
     trace = reader.finish(stream.header)
@@ -149,10 +123,10 @@ class _Reader:
         self.without_times = 0
         self._earliest: list[int] = []
         self._sites = Sites()
-        self._unsorted: list[tuple[Ints, Ints, Ints, Ints]] = []
         self._tables: dict[tuple[Layer, int], _GrowingTable] = defaultdict(_GrowingTable)
-        self._allocations = array("q")
         self._calls = CallReader()
+        self._unsorted = (IntegerColumn(), TimeColumn(), TimeColumn(), IntegerColumn())
+        self._allocations = (TimeColumn(), IntegerColumn(), IntegerColumn(), IntegerColumn())
 
     def add(self, batch: list[Any], slice_class: type[Slice], instant_class: type[Instant]) -> None:
         slices = [event for event in batch if type(event) is slice_class]
@@ -166,38 +140,32 @@ class _Reader:
                 self._add_allocations(instants)
 
     def _add_slices(self, slices: list[Slice]) -> None:
-        known = self._sites
-        sites = integers([known[each.cat, each.name, each.pid, each.tid] for each in slices])
-        starts = all_nanoseconds([each.ts for each in slices])
-        durations = all_nanoseconds([each.dur for each in slices])
-        self._unsorted.append(
-            (sites, starts, durations, integers([each.args.correlation for each in slices]))
-        )
-        if len(chosen := np.flatnonzero(_lookup(known.role_of, sites) & _DESCRIBES_A_COLLECTIVE)):
-            chosen = chosen[_are_times(starts[chosen], durations[chosen])]
-            for index, start, duration in np.column_stack(
-                (chosen, starts[chosen], durations[chosen])
-            ).tolist():
-                self._calls.add(slices[index], start, start + duration)
-        if len(self._unsorted) >= _BATCHES_SORTED_AT_ONCE:
+        sites, starts, durations, correlations = self._unsorted
+        numbers, collectives = self._sites.numbers(slices), self._sites.of_collectives
+        sites.extend(numbers)
+        starts.extend([each.ts for each in slices])
+        durations.extend([each.dur for each in slices])
+        correlations.extend([each.args.correlation for each in slices])
+        if not collectives.isdisjoint(numbers):
+            self._calls.add(itertools.compress(slices, map(collectives.__contains__, numbers)))
+        if len(sites) >= _SLICES_SORTED_AT_ONCE:
             self._sort_into_tables()
 
     def _add_allocations(self, instants: list[Instant]) -> None:
-        columns = (
-            all_nanoseconds([each.ts for each in instants]),
-            integers([each.args.device_type for each in instants]),
-            integers([each.args.allocated for each in instants]),
-            integers([each.args.reserved for each in instants]),
-        )
-        self._allocations.frombytes(np.column_stack(columns).tobytes())
+        times, device_types, allocated, reserved = self._allocations
+        times.extend([each.ts for each in instants])
+        device_types.extend([each.args.device_type for each in instants])
+        allocated.extend([each.args.allocated for each in instants])
+        reserved.extend([each.args.reserved for each in instants])
 
     def _sort_into_tables(self) -> None:
-        sites, starts, durations, correlations = map(np.concatenate, zip(*self._unsorted, strict=True))
-        self._unsorted.clear()
+        sites, starts, durations, correlations = (column.take() for column in self._unsorted)
         layers, timed = _lookup(self._sites.layer_of, sites), _are_times(starts, durations)
         self.without_times += int(np.count_nonzero(layers[~timed]))
         self._earliest += [int(starts[timed].min())] if timed.any() else []
         layers[~timed] = Layer.IGNORED
+        calls = np.flatnonzero(_lookup(self._sites.role_of, sites) & DESCRIBES_A_COLLECTIVE)
+        self._calls.set_times(timed[calls].tolist(), starts[calls].tolist(), durations[calls].tolist())
         by_thread = (layers == Layer.OPERATORS) | (layers == Layer.PYTHON)
         places = _lookup(self._sites.row_of, sites) * by_thread * len(Layer) + layers
         order = np.argsort(places, kind="stable")
@@ -212,7 +180,7 @@ class _Reader:
                     table.correlations.frombytes(correlations[chosen].tobytes())
 
     def finish(self, header: dict[str, Any]) -> Trace:
-        if self._unsorted:
+        if len(self._unsorted[0]):
             self._sort_into_tables()
         device, calls, steps = (
             self._tables.pop((layer, 0), _GrowingTable()).finish()
@@ -230,6 +198,6 @@ class _Reader:
             calls=calls,
             steps=steps,
             threads={place: table.finish() for place, table in self._tables.items()},
-            allocations=np.frombuffer(self._allocations, dtype=np.int64).reshape(-1, 4),
+            allocations=Allocations(*(column.take() for column in self._allocations)),
             collective_calls=self._calls.calls,
         )

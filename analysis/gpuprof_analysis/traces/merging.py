@@ -13,10 +13,11 @@ from msgspec import Raw
 from gpuprof_analysis.errors import NotAProfileError
 from gpuprof_analysis.rank_summary import RankSummary
 from gpuprof_analysis.traces import header
-from gpuprof_analysis.traces.columns import Row, Trace, read_trace
+from gpuprof_analysis.traces.columns import Trace, read_trace
+from gpuprof_analysis.traces.numbers import INVALID, all_nanoseconds, nanoseconds
+from gpuprof_analysis.traces.sites import Row
 from gpuprof_analysis.traces.stream import TraceStream
 from gpuprof_analysis.traces.summarize import summarize_trace
-from gpuprof_analysis.traces.times import INVALID, all_nanoseconds
 from gpuprof_analysis.traces.unpacking import OnProgress
 
 _IDS = ("id", "bind_id")
@@ -151,7 +152,7 @@ class _Rewriter:
     def _lane(self, event: _Fields, phase: bytes, row: Row, start: int) -> int:
         lane = self._flow_lanes.get((row, start), 0)
         if lane and phase == b'"X"':
-            end = start + int(all_nanoseconds([event.get("dur", b"0")])[0])
+            end = start + nanoseconds(bytes(event.get("dur", b"0")))
             return self._source.lanes.get((row, start, end), 0)
         return lane
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuprof_analysis.summary import GPU, Step
-from gpuprof_analysis.traces.columns import Trace
+from gpuprof_analysis.traces.columns import Allocations, Trace
 from gpuprof_analysis.traces.device import Launches, describe_delays, launch_delays
 from gpuprof_analysis.traces.host import Host
 from gpuprof_analysis.traces.intervals import Ints
@@ -45,7 +45,12 @@ def phase_times(host: Host, starts: Ints, ends: Ints) -> list[dict[str, float]]:
 
 
 def describe_steps(
-    trace: Trace, steps: StepTimes, launches: Launches, host: Host, usage: Usage | None, allocations: Ints
+    trace: Trace,
+    steps: StepTimes,
+    launches: Launches,
+    host: Host,
+    usage: Usage | None,
+    allocations: Allocations,
 ) -> list[Step]:
     if not steps.numbers:
         return []
@@ -54,7 +59,7 @@ def describe_steps(
     launched = steps.split(launches.starts, launches.device_ns)
     kernels, all_delays = launch_delays(trace, launches)
     delays = [describe_delays(each) for each in steps.split(launches.starts[kernels], all_delays)]
-    allocated = steps.split(allocations[:, 0], allocations[:, 2])
+    allocated = steps.split(allocations.times, allocations.allocated_bytes)
     phases = phase_times(host, steps.starts, steps.ends)
     breakdowns = usage.within(*_windows(trace, steps, launches, usage)) if usage else None
     return [

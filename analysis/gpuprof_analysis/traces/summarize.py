@@ -9,9 +9,9 @@ from gpuprof_analysis.rank_summary import Activity, RankSummary
 from gpuprof_analysis.summary import GPU, TOP_ROWS, Breakdown, Summary, fill_device_times
 from gpuprof_analysis.traces import device, header
 from gpuprof_analysis.traces.channels import find_channels
-from gpuprof_analysis.traces.columns import Trace, read_trace
+from gpuprof_analysis.traces.columns import Allocations, Trace, read_trace
 from gpuprof_analysis.traces.host import Host, analyse_host
-from gpuprof_analysis.traces.intervals import Intervals, Ints
+from gpuprof_analysis.traces.intervals import Intervals
 from gpuprof_analysis.traces.roles import Role
 from gpuprof_analysis.traces.steps import StepTimes, describe_steps, phase_times
 from gpuprof_analysis.traces.stream import TraceStream
@@ -105,13 +105,16 @@ def _fill_usage(figures: Summary, trace: Trace, launches: device.Launches, usage
         figures.why_no_kernels = f"the host launched {launched:,} kernels, but the profiler recorded none"
 
 
-def _fill_memory(figures: Summary, trace: Trace) -> Ints:
+def _fill_memory(figures: Summary, trace: Trace) -> Allocations:
     """The GPU's allocations, or where there is no GPU, the host's."""
-    on_gpu = trace.allocations[:, 1] != 0
-    allocations: Ints = trace.allocations[on_gpu if on_gpu.any() or len(trace.device.starts) else ~on_gpu]
-    if len(allocations):
-        figures.peak_memory_bytes = int(allocations[:, 2].max())
-        figures.peak_reserved_bytes = max(0, int(allocations[:, 3].max())) or None
+    on_gpu = trace.allocations.device_types != 0
+    chosen = on_gpu if on_gpu.any() or len(trace.device.starts) else ~on_gpu
+    allocations = (
+        trace.allocations if chosen.all() else Allocations(*(each[chosen] for each in trace.allocations))
+    )
+    if chosen.any():
+        figures.peak_memory_bytes = int(allocations.allocated_bytes.max())
+        figures.peak_reserved_bytes = max(0, int(allocations.reserved_bytes.max())) or None
     return allocations
 
 
