@@ -5,10 +5,11 @@ import os
 import time
 from pathlib import Path
 
-from gpuprof_agent import failure, gpu, identity
+from gpuprof_agent import failure, gpu, identity, stacks
 from gpuprof_agent.cuda_recorder import CudaRecorder
 from gpuprof_agent.main_thread import Errand
 from gpuprof_agent.page_writer import PageWriter
+from gpuprof_agent.phases import probes
 from gpuprof_agent.profiler import cupti, script_profiler
 from gpuprof_agent.profiler.torch_recorder import TorchRecorder, check_can_record
 from gpuprof_agent.recorder import Recorder
@@ -16,13 +17,14 @@ from gpuprof_agent.scheduler import Scheduler
 from gpuprof_agent.server import AgentServer
 from gpuprof_agent.service import AgentService
 from gpuprof_agent.slot import Slot
-from gpuprof_agent.steps import StepHistogram, Steps
+from gpuprof_agent.steps import NEVER, StepHistogram, Steps
+from gpuprof_agent.vitals_writer import VitalsWriter
 from gpuprof_agent.window import Window
 from gpuprof_protos import page_files, places
 from gpuprof_protos.agent_messages import WindowRequest
 from gpuprof_protos.errors import GpuprofError, describe
 from gpuprof_protos.outcome import JOB_ENDED
-from gpuprof_protos.page import Stats
+from gpuprof_protos.page import Stats, WindowStatus
 from gpuprof_protos.schedule import Schedule
 
 
@@ -34,7 +36,8 @@ class Agent:
         self._page = PageWriter(self._runtime_dir, token)
         self.steps = Steps(self._page.counters)
         self._histogram = StepHistogram(self.steps)
-        self.slot = Slot(self.steps, places.data_dir(), token, self._page.write_window)
+        self._vitals = VitalsWriter(self.steps, self._page)
+        self.slot = Slot(self.steps, places.data_dir(), token, self._publish_window)
         self._window = Window(self.steps, self.slot, self._make_recorder)
         self._scheduler: Scheduler | None = None
         socket_path = places.agent_socket(self._runtime_dir, token)
@@ -78,6 +81,9 @@ class Agent:
         if not self._window.is_open:
             check_can_record()
 
+    def stacks_as_json(self) -> str:
+        return stacks.all_threads_as_json(self._vitals.training_thread)
+
     def publish(self) -> None:
         """Bring the page's file up to date, and put back what has been deleted."""
         with contextlib.suppress(OSError):
@@ -110,6 +116,7 @@ class Agent:
                     claim, f"the job ended after step {self.steps.number}, before the window opened"
                 )
             self._server.stop()
+            self._vitals.note_end()
             with contextlib.suppress(OSError):
                 self._page.copy_to_file()
             self._page.close_file()
@@ -117,7 +124,8 @@ class Agent:
                 page_files.sweep(self._runtime_dir)
 
     def abandon_in_child(self) -> None:
-        self.steps.listener = None
+        self.steps.listener, self.steps.due = None, NEVER
+        probes.end()
         self._server.abandon_in_child()
         self._page.close_file()
         self._window.abandon_in_child()
@@ -126,6 +134,10 @@ class Agent:
         if request.backend == "cuda":
             return CudaRecorder(request, staging)
         return TorchRecorder(request, self._identity)
+
+    def _publish_window(self, status: WindowStatus) -> None:
+        self._vitals.note_window(status)
+        self._page.write_window(status)
 
     def _appear(self) -> None:
         self._server.listen()
@@ -140,8 +152,16 @@ class Agent:
         self._histogram.update()
         histogram = self._histogram
         typical = self.steps.typical_seconds()
+        self._vitals.update(typical)
         self._page.write_stats(
-            Stats(typical, histogram.bucket_counts, histogram.seconds_sum, gpu.memory_by_device())
+            Stats(
+                typical,
+                histogram.bucket_counts,
+                histogram.seconds_sum,
+                gpu.memory_by_device(),
+                phase_seconds=self._vitals.phase_seconds,
+                groups=self._vitals.groups,
+            )
         )
         self.publish()
 

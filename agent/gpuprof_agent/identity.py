@@ -15,6 +15,7 @@ from gpuprof_protos.page import Identity
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
@@ -44,6 +45,7 @@ def discover(job_name: str, started_at: float) -> Identity:
         profiler=attached_profiler(),
         nsys_session=valid_unicode(os.environ.get(nsys.SESSION_VARIABLE, ""))[:MAX_JOB_ID_LENGTH],
         nsys_reports="" if under_our_nsys is None else "deferred" if under_our_nsys.deferred else "sync",
+        local_size=_number(_LOCAL_SIZE_VARIABLES) or 0,
     )
 
 

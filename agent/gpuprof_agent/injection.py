@@ -29,11 +29,14 @@ def _follow_function(target: str) -> None:
 
 def _hook_torch(_: object) -> None:
     from gpuprof_agent import forks, lifecycle, torch_private
+    from gpuprof_agent.phases import probes
     from gpuprof_agent.profiler import script_profiler
     from gpuprof_agent.sources import optimizer, trainers
 
     forks.install()
     script_profiler.install()
     torch_private.after_process_group_init(lifecycle.on_process_group)
+    torch_private.before_rendezvous(lifecycle.on_rendezvous)
     optimizer.install()
+    probes.install()
     trainers.install()

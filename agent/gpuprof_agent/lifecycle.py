@@ -48,6 +48,13 @@ def activate(*, deliberately: bool) -> "Agent | None":
 
 
 @failure.guarded
+def on_rendezvous() -> None:
+    """So that ranks which wait for a missing one can be seen. Only a launcher can tell who they are yet."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        activate(deliberately=False)
+
+
+@failure.guarded
 def on_process_group() -> None:
     if agent:
         agent.identify(_job_name)

@@ -9,11 +9,14 @@ import fcntl
 import mmap
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from gpuprof_protos import page
+from gpuprof_protos.errors import FormatError
 from gpuprof_protos.files import private_opener, remove
 from gpuprof_protos.page_files import page_path
+from gpuprof_protos.vitals import Vitals
 
 _CLOCK_STEP_NS = 10_000_000
 # From linux/memfd.h and linux/fcntl.h. conda's Python is built without these names, and without memfd_create.
@@ -32,6 +35,7 @@ class PageWriter:
         self.counters = memoryview(self._memory)[page.COUNTERS_OFFSET : counters_end].cast("q")
         self.write_stats(page.Stats())
         self.write_window(page.WindowStatus())
+        self.write_vitals(Vitals(), b"", b"")
 
     def write_identity(self, identity: page.Identity) -> None:
         self._write(0, page.encode_header(self._live_descriptor, self._token, identity.job_id))
@@ -44,6 +48,17 @@ class PageWriter:
         offset = time.time_ns() - now
         if abs(offset - self.counters[page.WALL_OFFSET_NS]) > _CLOCK_STEP_NS:
             self.counters[page.WALL_OFFSET_NS] = offset
+
+    def write_vitals(self, vitals: Vitals, samples: bytes, spans: bytes) -> None:
+        try:
+            described = page.VITALS.encode(vitals)
+        except FormatError:  # Only a stack of very long names can overfill it.
+            described = page.VITALS.encode(
+                replace(vitals, stall=vitals.stall and replace(vitals.stall, stack=[]))
+            )
+        self._write(page.VITALS.offset, described)
+        self._write(page.SAMPLES.offset, page.SAMPLES.encode(samples))
+        self._write(page.SPANS.offset, page.SPANS.encode(spans))
 
     def write_window(self, status: page.WindowStatus) -> None:
         self._write(page.WINDOW.offset, page.WINDOW.encode(status))

@@ -20,7 +20,9 @@ from gpuprof_protos.agent_messages import (
     AgentStatus,
     ClaimRequest,
     ReleaseRequest,
+    StacksRequest,
     StatusRequest,
+    ThreadStacks,
     WindowRequest,
 )
 from gpuprof_protos.errors import BusyError, GpuprofError, UsageError
@@ -39,6 +41,8 @@ class Rank(Protocol):
     def check_can_record(self) -> None: ...
 
     def publish(self) -> None: ...
+
+    def stacks_as_json(self) -> str: ...
 
 
 class Codec(CodecBase):
@@ -61,20 +65,21 @@ class AgentService:
         self._rank = rank
 
     def __mapping__(self) -> dict[str, Handler]:
-        methods: dict[str, tuple[Callable[[Any], AgentStatus], type]] = {
-            "Status": (self._status, StatusRequest),
-            "Claim": (self._claim, ClaimRequest),
-            "Arm": (self._arm, WindowRequest),
-            "Release": (self._release, ReleaseRequest),
+        methods: dict[str, tuple[Callable[[Any], object], type, type]] = {
+            "Status": (self._status, StatusRequest, AgentStatus),
+            "Claim": (self._claim, ClaimRequest, AgentStatus),
+            "Arm": (self._arm, WindowRequest, AgentStatus),
+            "Release": (self._release, ReleaseRequest, AgentStatus),
+            "Stacks": (lambda _: ThreadStacks(self._rank.stacks_as_json()), StacksRequest, ThreadStacks),
         }
         return {
             f"/{SERVICE}/{name}": Handler(
-                functools.partial(self._serve, method), Cardinality.UNARY_UNARY, request_type, AgentStatus
+                functools.partial(self._serve, method), Cardinality.UNARY_UNARY, request_type, reply_type
             )
-            for name, (method, request_type) in methods.items()
+            for name, (method, request_type, reply_type) in methods.items()
         }
 
-    async def _serve(self, method: Callable[[Any], AgentStatus], stream: Stream[Any, AgentStatus]) -> None:
+    async def _serve(self, method: Callable[[Any], object], stream: Stream[Any, Any]) -> None:
         request = await stream.recv_message()
         if request is None:
             raise GRPCError(Status.INVALID_ARGUMENT, "the call has no message")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gpuprof_protos.page import BOUNDARIES, LAST_STEP_NS, STEP_BUCKETS, STEP_OFFSET
 
+NEVER = 2**62
 _RING_SIZE = 4096
 # Half of the ring, so that steps cannot overwrite what is being read.
 _MOST_READ = _RING_SIZE // 2
@@ -24,11 +25,16 @@ class Steps:
         """Boundaries seen by this process."""
         self.listener: Callable[[], object] | None = None
         """Called at each boundary while a capture needs it. It must not raise."""
+        self.due = NEVER
+        self.on_due: Callable[[], object] = lambda: None
+        """Called at the first boundary whose count is at least `due`."""
 
     def boundary(self) -> None:
         count, counters, clock = self.count + 1, self._counters, self._clock
         self._ends_ns[count % _RING_SIZE] = counters[LAST_STEP_NS] = clock()
         self.count = counters[BOUNDARIES] = count
+        if count >= self.due:
+            self.on_due()
         listener = self.listener
         if listener is not None:
             listener()

@@ -8,6 +8,7 @@ print(capture.state, [rank.trace for rank in capture.ranks])
 """
 
 from gpuprof_client.client import Client
+from gpuprof_client.cluster import Cluster
 from gpuprof_client.results import Capture, RankInfo
 from gpuprof_protos.errors import BusyError, GpuprofError, NotFoundError, UsageError
 from gpuprof_protos.manifest import CaptureOptions, RankResult
@@ -17,6 +18,7 @@ __all__ = [
     "Capture",
     "CaptureOptions",
     "Client",
+    "Cluster",
     "GpuprofError",
     "NotFoundError",
     "RankInfo",

@@ -101,6 +101,8 @@ def to_json(capture: Capture) -> dict[str, object]:
 
 def _print_result(capture: Capture) -> None:
     terminal.say(f"Capture {capture.capture_id} of job {capture.job_id}: {capture.state}")
+    if capture.reason:
+        terminal.say(f"Taken for a {capture.reason}")
     headings = ("RANK", "STATE", "STEPS", "STALL", "STEP BEFORE", "DURING", "AFTER", "TRACE")
     terminal.print_table(headings, map(_row, capture.ranks), state_column=1)
     for problem in _problems(capture):
@@ -109,6 +111,10 @@ def _print_result(capture: Capture) -> None:
         terminal.say(f"Reports are in {capture.directory} (try `gpuprof-ctl report` on it, or nsys-ui)")
     elif any(result.trace for result in capture.ranks):
         terminal.say(f"Traces are in {capture.directory} (open them at https://ui.perfetto.dev)")
+    elif any(result.stacks for result in capture.ranks):
+        terminal.say(f"Stacks are in {capture.directory}")
+    elif any(result.summary for result in capture.ranks):
+        terminal.say(f"Summaries are in {capture.directory}; `gpuprof-ctl fetch` copies the traces too")
     elif not capture.finished:
         terminal.say(f"It goes on without you. Get it with: gpuprof-ctl fetch {capture.capture_id}")
 

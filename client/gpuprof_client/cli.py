@@ -19,6 +19,9 @@ PROGRAM = "gpuprof-ctl"
 _COMMANDS = {
     "run": "run",
     "list": "list_ranks",
+    "top": "top",
+    "diagnose": "diagnose",
+    "stacks": "stacks",
     "capture": "capture",
     "captures": "captures",
     "fetch": "fetch",
@@ -83,6 +86,7 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, in one line.
     logging.getLogger("gpuprof").addHandler(_Warnings())
     try:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], PROGRAM, standalone_mode=False))

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import logging
+import operator
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from gpuprof_client.cluster import Cluster
 from gpuprof_client.connection import in_process_node, local_node
 from gpuprof_client.copying import check_writable, copy_capture
 from gpuprof_client.results import Capture, RankInfo, located, rank_info
@@ -20,7 +23,15 @@ from gpuprof_protos.manifest import CaptureOptions
 from gpuprof_protos.names import new_capture_id
 from gpuprof_protos.ranks import parse_ranks
 
+if TYPE_CHECKING:
+    from gpuprof_client.overview import JobOverview
+    from gpuprof_daemon.diagnosis.result import Diagnosis
+    from gpuprof_daemon.diagnosis.stack_groups import StackGroup
+
 log = logging.getLogger("gpuprof")
+
+DEFAULT_OUTPUT = "gpuprof-captures"
+_REMOTE_POLL_SECONDS = 0.25
 
 OnProgress = Callable[[Capture], object]
 
@@ -28,15 +39,28 @@ OnProgress = Callable[[Capture], object]
 class Client:
     """Methods raise GpuprofError when nothing was captured. What became of each rank is in the result."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Cluster | None = None) -> None:
         # Reading its own page would drop the lock that shows the rank to be alive.
         if getattr(sys.modules.get("gpuprof_agent.lifecycle"), "agent", None):
             raise GpuprofError("the client cannot be used inside a rank; run gpuprof-ctl as a subprocess")
+        self._cluster = cluster or Cluster()
+        self._cluster.check()
         self._resources = contextlib.ExitStack()
 
     @functools.cached_property
     def _coordinator(self) -> Coordinator:
-        return Coordinator([local_node(self._resources)])
+        if not self._cluster.is_remote:
+            return Coordinator([local_node(self._resources)])
+        from gpuprof_client.remote_nodes import remote_nodes
+
+        coordinator = Coordinator(nodes := remote_nodes(self._cluster), self._cluster.slurm)
+        self._resources.callback(coordinator.fleet.ask, operator.methodcaller("close"), nodes)
+        return coordinator
+
+    @functools.cached_property
+    def _reader(self) -> Coordinator:
+        """This node's daemon would read the same pages, and importing gRPC to ask it would take longer."""
+        return self._coordinator if self._cluster.is_remote else Coordinator([in_process_node()])
 
     def __enter__(self) -> "Client":
         return self
@@ -48,10 +72,37 @@ class Client:
         self._resources.close()
 
     def list_ranks(self, job: str | None = None) -> list[RankInfo]:
-        # The daemon would read the same pages, and importing gRPC to ask it would take longer.
-        replies = Coordinator([in_process_node()]).list_ranks()
+        replies = self._reader.list_ranks()
         _warn(warning for reply in replies for warning in reply.warnings)
-        return [rank_info(rank) for reply in replies for rank in reply.ranks if job in (None, rank.job_id)]
+        # A node may have been named twice.
+        found = {
+            (rank.job_id, rank.rank, rank.host, rank.pid): rank for reply in replies for rank in reply.ranks
+        }
+        job = self._reader.job_to_use(job, [rank.job_id for rank in found.values()])
+        return [rank_info(rank) for _, rank in sorted(found.items()) if job in (None, rank.job_id)]
+
+    def unreachable(self) -> list[str]:
+        """A sentence for each node that did not answer when it was last asked."""
+        asked = self._cluster.is_remote and "_coordinator" in vars(self)
+        return list(map(str, self._coordinator.fleet.unreachable.values())) if asked else []
+
+    def diagnose(self, job: str | None = None, *, hang_after_seconds: float | None = None) -> "Diagnosis":
+        from gpuprof_client import inspection
+
+        return inspection.diagnose(self._reader, job, hang_after_seconds, self._cluster.as_flags())
+
+    def stacks(
+        self, job: str | None = None, ranks: Iterable[int] | None = None, *, all_threads: bool = False
+    ) -> "list[StackGroup]":
+        """Ranks with the same stack share a group. The smallest group comes first."""
+        from gpuprof_client import inspection
+
+        return inspection.stacks(self._reader, job, None if ranks is None else list(ranks), all_threads)
+
+    def overview(self, job: str | None = None) -> "list[JobOverview]":
+        from gpuprof_client import inspection
+
+        return inspection.overview(self._reader, job)
 
     def capture(
         self,
@@ -65,8 +116,14 @@ class Client:
         output: str | os.PathLike[str] | None = None,
         wait: bool = True,
         on_progress: OnProgress | None = None,
+        summary_only: bool = False,
     ) -> Capture:
-        """Record `steps` steps on `ranks` (by default all). KeyboardInterrupt cancels the capture."""
+        """Record `steps` steps on `ranks` (by default all). KeyboardInterrupt cancels the capture.
+
+        Files on other nodes are copied to `output`, by default ./gpuprof-captures.
+        """
+        if output is None and wait and (self._cluster.is_remote or summary_only):
+            output = DEFAULT_OUTPUT
         chosen = parse_ranks(ranks) if isinstance(ranks, str) else None if ranks is None else list(ranks)
         spec = CaptureSpec(job, chosen, steps, duration_seconds, at_step, options or CaptureOptions())
         spec.check()
@@ -86,7 +143,9 @@ class Client:
                 if on_progress:
                     on_progress(cancelled)
             raise
-        return capture if output is None or capture.waits_for_exit else self.fetch(capture_id, output)
+        if output is None or capture.waits_for_exit:
+            return capture
+        return self._copy(capture_id, output, summary_only)
 
     def get(self, capture_id: str) -> Capture:
         return located(self._coordinator.parts(capture_id))
@@ -100,7 +159,9 @@ class Client:
                 on_progress(capture)
             if capture.finished or capture.waits_for_exit:
                 return capture
-            time.sleep(poll_interval(time.monotonic() - began))
+            time.sleep(
+                max(poll_interval(time.monotonic() - began), _REMOTE_POLL_SECONDS * self._cluster.is_remote)
+            )
 
     def captures(self, job: str | None = None) -> list[Capture]:
         """Oldest first."""
@@ -109,14 +170,23 @@ class Client:
         return [located(parts) for parts in stored if job in (None, parts[0].manifest.job_id)]
 
     def fetch(
-        self, capture_id: str, output: str | os.PathLike[str], on_progress: OnProgress | None = None
+        self,
+        capture_id: str,
+        output: str | os.PathLike[str],
+        on_progress: OnProgress | None = None,
+        *,
+        summary_only: bool = False,
     ) -> Capture:
         """Wait for the capture, and copy it to a directory of its own under `output`."""
         check_writable(_absolute(output))
+        self._coordinator.forget()
         if self.wait(capture_id, on_progress).waits_for_exit:
             raise GpuprofError(f"capture {capture_id} has no files until its job ends; fetch it then")
+        return self._copy(capture_id, output, summary_only)
+
+    def _copy(self, capture_id: str, output: str | os.PathLike[str], summary_only: bool) -> Capture:
         parts = self._coordinator.parts(capture_id)
-        return located(parts, copy_capture(capture_id, parts, _absolute(output)))
+        return located(parts, copy_capture(capture_id, parts, _absolute(output), summary_only=summary_only))
 
     def cancel(self, capture_id: str) -> Capture:
         """Ranks that have already saved their traces keep them."""

@@ -62,7 +62,7 @@ def run_as_child(
 
 
 def _signal_job(nsys: "subprocess.Popen[bytes]", number: int) -> None:
-    """nsys would answer a signal itself, and the job's handler, which may save a checkpoint, would not run."""
+    """nsys would answer a signal itself, and the job's handler, which may save a checkpoint, never run."""
     import psutil
 
     while nsys.returncode is None:  # The job may be yet to start.

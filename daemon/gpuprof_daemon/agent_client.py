@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -13,6 +13,8 @@ from gpuprof_protos.errors import BusyError, GpuprofError
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.v1.agent_pb2 import AgentStatus
 
+Reply = TypeVar("Reply", bound=Message)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -21,6 +23,12 @@ class Call:
 
 
 def call_agents(method: str, calls: dict[int, Call], timeout: float) -> dict[int, AgentStatus | GpuprofError]:
+    return call_agents_for(AgentStatus, method, calls, timeout)
+
+
+def call_agents_for(
+    kind: type[Reply], method: str, calls: dict[int, Call], timeout: float
+) -> dict[int, Reply | GpuprofError]:
     """Each rank's answer, or what went wrong as a clause about it."""
     channels = {rank: unix_channel(call.socket) for rank, call in calls.items()}
     try:
@@ -29,7 +37,7 @@ def call_agents(method: str, calls: dict[int, Call], timeout: float) -> dict[int
             stub: Any = channels[rank].unary_unary(
                 f"/{SERVICE}/{method}",
                 request_serializer=type(call.request).SerializeToString,
-                response_deserializer=AgentStatus.FromString,
+                response_deserializer=kind.FromString,
             )
             futures[rank] = stub.future(call.request, timeout=timeout)
         return {
@@ -50,4 +58,6 @@ def _explain(call: grpc.Call, timeout: float) -> GpuprofError:
         )
     if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return GpuprofError("its agent cannot be reached: the process has ended or is ending")
+    if call.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return GpuprofError("its agent is too old for this")
     return GpuprofError(call.details())

@@ -2,61 +2,72 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 
 from gpuprof_daemon import planning
+from gpuprof_daemon.fleet import Fleet, clock_offset, flat
 from gpuprof_daemon.node import Node
+from gpuprof_daemon.parts import Part, by_capture, merge, read_part, whole
 from gpuprof_daemon.planning import CaptureSpec
-from gpuprof_daemon.store import decode_manifest
-from gpuprof_protos.errors import GpuprofError, NotFoundError
-from gpuprof_protos.manifest import PENDING, Manifest, overall_state
+from gpuprof_protos.errors import GpuprofError, NotFoundError, UnreachableError
+from gpuprof_protos.manifest import FAILED, PENDING, RankResult
 from gpuprof_protos.names import check_capture_id
-from gpuprof_protos.ranks import name_ranks
+from gpuprof_protos.ranks import MAX_RANK, format_ranks, name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.v1 import node_pb2 as pb
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+__all__ = ["Coordinator", "Part", "merge"]
 
 _ATTEMPTS = 8
-_SHORTEST_LEAD_SECONDS, _LONGEST_FIRST_LEAD_SECONDS = 0.05, 0.15
-_MOST_NODES_AT_ONCE = 64
+_SHORTEST_LEAD_SECONDS, _LONGEST_LOCAL_LEAD_SECONDS, _LONGEST_LEAD_SECONDS = 0.05, 0.15, 3.0
+# Long enough for a daemon to be restarted.
+_GRACE_SECONDS = 15.0
 
 
 @dataclass
-class Part:
-    """One node's share of a capture."""
+class _Followed:
+    """A capture under way on remote nodes."""
 
-    node: Node
-    directory: Path
-    manifest: Manifest
-    waits_for_exit: bool
+    capture_id: str
+    homes: dict[int, Node] = field(default_factory=dict)
+    heard_at: dict[Node, float] = field(default_factory=dict)
+    finished: dict[Node, pb.Capture] = field(default_factory=dict)
+    grace_seconds: float = _GRACE_SECONDS
 
 
 class Coordinator:
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: Sequence[Node], preferred_job: str | None = None) -> None:
+        self.fleet = Fleet(nodes)
+        self.is_remote = any(node.name for node in nodes)
+        self._preferred_job = preferred_job
+        self._followed = _Followed("")
 
     def list_ranks(self) -> list[pb.ListRanksResponse]:
-        return _each(lambda node: node.list_ranks(pb.ListRanksRequest()), self._nodes)
+        return list(self._list().values())
+
+    def job_to_use(self, job: str | None, running: Sequence[str]) -> str | None:
+        return self._preferred_job if job is None and self._preferred_job in running else job
 
     def start(self, capture_id: str, spec: CaptureSpec) -> None:
         """Returns when the ranks are armed. If it raises, none stays reserved."""
         spec.check()
         chosen = self._choose(spec)
+        homes = {rank.rank: node for node, share in chosen.items() for rank in share}
+        grace = min(_GRACE_SECONDS, spec.options.timeout_seconds)
+        self._followed = _Followed(capture_id, homes, grace_seconds=grace)
         try:
+            offsets = self.fleet.ask(clock_offset, (node for node in chosen if node.name))
             began = time.monotonic()
-            progress = self._reserve(capture_id, spec, chosen)
+            progress = self._reserve(capture_id, spec, chosen, offsets)
             if any(progress.values()):
-                self._arm(capture_id, spec, _flat(chosen.values()), progress, time.monotonic() - began)
+                self._arm(capture_id, spec, flat(chosen.values()), progress, time.monotonic() - began)
         except Exception:
             with contextlib.suppress(GpuprofError):
                 self.cancel(capture_id)
             raise
+        reached = (node for node in chosen if node not in self.fleet.unreachable)
+        self._followed.heard_at = dict.fromkeys(reached, time.monotonic())
 
     def parts(self, capture_id: str) -> list[Part]:
         return self._ask_about(capture_id, lambda node: node.get_capture)
@@ -64,43 +75,88 @@ class Coordinator:
     def cancel(self, capture_id: str) -> list[Part]:
         return self._ask_about(capture_id, lambda node: node.cancel)
 
+    def forget(self) -> None:
+        """So that the next question goes to every node again."""
+        self._followed = _Followed("")
+
     def list_captures(self) -> tuple[list[list[Part]], list[str]]:
         """Each capture's parts, oldest first, and warnings."""
-        captures: dict[str, list[Part]] = {}
-        replies = _each(lambda node: node.list_captures(pb.ListCapturesRequest()), self._nodes)
-        for node, reply in zip(self._nodes, replies, strict=True):
-            for capture in reply.captures:
-                captures.setdefault(capture.capture_id, []).append(_part(node, capture))
-        ordered = sorted(captures.values(), key=lambda parts: parts[0].manifest.created_at)
-        return ordered, _flat(reply.warnings for reply in replies)
+        replies = self.fleet.ask_all(lambda node: node.list_captures(pb.ListCapturesRequest()))
+        parts = [read_part(node, capture) for node, reply in replies.items() for capture in reply.captures]
+        captures = [
+            whole(group, lambda rank: self._stand_in(rank, _Followed(""))) for group in by_capture(parts)
+        ]
+        return captures, flat(reply.warnings for reply in replies.values())
+
+    def _list(self) -> dict[Node, pb.ListRanksResponse]:
+        return self.fleet.ask_all(lambda node: node.list_ranks(pb.ListRanksRequest()))
 
     def _ask_about(
         self, capture_id: str, call: Callable[[Node], Callable[[pb.CaptureRequest], pb.Capture]]
     ) -> list[Part]:
         request = pb.CaptureRequest(capture_id=check_capture_id(capture_id))
+        if self._followed.capture_id != capture_id or not self.is_remote:
+            self._followed = _Followed(capture_id)
+        followed = self._followed
 
         def ask(node: Node) -> Part | NotFoundError:
             try:
-                return _part(node, call(node)(request))
+                capture = followed.finished.get(node) or call(node)(request)
             except NotFoundError as error:
                 return error
+            part = read_part(node, capture)
+            followed.heard_at[node] = time.monotonic()
+            if part.manifest.finished:
+                followed.finished[node] = capture
+            return part
 
-        answers = _each(ask, self._nodes)
-        if parts := [answer for answer in answers if isinstance(answer, Part)]:
-            return parts
-        raise NotFoundError(str(answers[0]))
+        involved = dict.fromkeys(followed.homes.values()) or self.fleet.nodes
+        while True:
+            answers = self.fleet.ask(ask, (node for node in involved if not self._given_up(node, followed)))
+            if parts := [answer for answer in answers.values() if isinstance(answer, Part)]:
+                followed.homes |= {result.rank: part.node for part in parts for result in part.manifest.ranks}
+                return whole(parts, lambda rank: self._stand_in(rank, followed))
+            lost = [node for node in involved if node in self.fleet.unreachable]
+            if not lost:
+                raise NotFoundError(str(next(iter(answers.values()))))
+            if not any(self._may_return(node, followed) for node in lost):
+                raise UnreachableError(self.fleet.describe_unreachable())
+            time.sleep(0.2)
+
+    def _may_return(self, node: Node, followed: _Followed) -> bool:
+        return (
+            node in followed.heard_at and time.monotonic() - followed.heard_at[node] < followed.grace_seconds
+        )
+
+    def _given_up(self, node: Node, followed: _Followed) -> bool:
+        return (
+            bool(followed.homes) and node in self.fleet.unreachable and not self._may_return(node, followed)
+        )
+
+    def _stand_in(self, rank: int, followed: _Followed) -> RankResult:
+        home = followed.homes.get(rank)
+        if home and home in self.fleet.unreachable:
+            if self._may_return(home, followed):
+                return RankResult(rank, home.name, PENDING)
+            return RankResult(rank, home.name, FAILED, str(self.fleet.unreachable[home]))
+        why = self.fleet.describe_unreachable() or "it is on a node that was not asked, or that has lost it"
+        return RankResult(rank, home.name if home else "", FAILED, f"no node has it: {why}")
 
     def _choose(self, spec: CaptureSpec) -> dict[Node, list[pb.Rank]]:
         """A duration can be turned into steps only once the ranks have a step time."""
         deadline = time.monotonic() + spec.options.timeout_seconds
         while True:
-            listed = [list(reply.ranks) for reply in self.list_ranks()]
-            chosen = planning.choose_ranks(_flat(listed), spec)
+            listed = {node: list(reply.ranks) for node, reply in self._list().items()}
+            live = flat(listed.values())
+            job = self.job_to_use(spec.job, [rank.job_id for rank in live])
+            chosen = planning.choose_ranks(live, job, spec, self.fleet.describe_unreachable())
             untimed = [rank.rank for rank in chosen if not rank.step_seconds and not rank.error]
             if spec.steps is not None or not untimed:
                 wanted = set(map(id, chosen))
-                shares = ([rank for rank in ranks if id(rank) in wanted] for ranks in listed)
-                return {node: share for node, share in zip(self._nodes, shares, strict=True) if share}
+                shares = {
+                    node: [rank for rank in ranks if id(rank) in wanted] for node, ranks in listed.items()
+                }
+                return {node: share for node, share in shares.items() if share}
             if time.monotonic() > deadline:
                 raise GpuprofError(
                     f"--duration needs a step time, and {name_ranks(untimed)} had none after "
@@ -109,13 +165,22 @@ class Coordinator:
             time.sleep(0.1)
 
     def _reserve(
-        self, capture_id: str, spec: CaptureSpec, chosen: dict[Node, list[pb.Rank]]
+        self,
+        capture_id: str,
+        spec: CaptureSpec,
+        chosen: dict[Node, list[pb.Rank]],
+        offsets: dict[Node, float],
     ) -> dict[Node, list[pb.Progress]]:
-        found = _flat(chosen.values())
+        found = flat(chosen.values())
+        requested = spec.ranks or [rank.rank for rank in found]
         warnings = []
         if spec.ranks is None and len(found) < found[0].world_size:
-            alive = name_ranks(rank.rank for rank in found)
-            warnings.append(f"the job has {found[0].world_size} ranks, but only {alive} could be found")
+            warnings.append(
+                f"the job has {found[0].world_size} ranks, but only {name_ranks(requested)} could be found"
+            )
+            if self.fleet.unreachable:
+                requested = list(range(min(found[0].world_size, MAX_RANK)))
+        spelled = format_ranks(requested) if self.is_remote else ""
 
         def reserve(node: Node) -> list[pb.Progress]:
             request = pb.ReserveRequest(
@@ -125,12 +190,15 @@ class Coordinator:
                 options=pb.Options(**asdict(spec.options)),
                 include_dead=spec.ranks is None,
                 warnings=warnings,
+                reason=spec.reason,
+                clock_offset_seconds=offsets.get(node),
+                requested_ranks=spelled,
             )
             return list(node.reserve(request).ranks)
 
         # The first node alone decides between rival clients, so that they do not split the nodes.
-        first, *rest = chosen
-        return dict(zip(chosen, [reserve(first), *_each(reserve, rest)], strict=True))
+        nodes = sorted(chosen.keys() - self.fleet.unreachable.keys(), key=lambda node: chosen[node][0].rank)
+        return self.fleet.ask(reserve, nodes[:1]) | self.fleet.ask(reserve, nodes[1:])
 
     def _arm(
         self,
@@ -140,11 +208,12 @@ class Coordinator:
         progress: dict[Node, list[pb.Progress]],
         round_trip: float,
     ) -> None:
-        ranks = _flat(progress.values())
+        ranks = flat(progress.values())
         aligned = spec.at_step is not None or planning.move_together(listed, ranks, round_trip)
         fastest = min(rank.step_seconds for rank in ranks)
         steps = {rank.rank: spec.steps_at(fastest if aligned else rank.step_seconds) for rank in ranks}
-        lead = min(_SHORTEST_LEAD_SECONDS + round_trip, _LONGEST_FIRST_LEAD_SECONDS)
+        longest = _LONGEST_LEAD_SECONDS if self.is_remote else _LONGEST_LOCAL_LEAD_SECONDS
+        lead = min(_SHORTEST_LEAD_SECONDS + round_trip, longest)
         for attempt in range(_ATTEMPTS):
             first_step = spec.at_step or (planning.first_step(ranks, lead, attempt) if aligned else 0)
             requests = {
@@ -161,41 +230,11 @@ class Coordinator:
                 if share
             }
             began = time.monotonic()
-            replies = _each(lambda item: list(item[0].arm(item[1]).ranks), list(requests.items()))
-            progress = dict(zip(requests, replies, strict=True))
-            ranks = _flat(replies)
+            progress = self._send(requests)
+            ranks = flat(progress.values())
             if not any(rank.missed for rank in ranks):
                 return
             lead = max(lead, time.monotonic() - began)
 
-
-def merge(parts: Sequence[Part]) -> Manifest:
-    """One manifest for all nodes. Trace paths stay relative to each part's directory."""
-    manifests = [part.manifest for part in parts]
-    merged = Manifest(**vars(manifests[0]))
-    merged.ranks = sorted(_flat(manifest.ranks for manifest in manifests), key=lambda result: result.rank)
-    merged.warnings = list(dict.fromkeys(_flat(manifest.warnings for manifest in manifests)))
-    merged.aligned = all(manifest.aligned for manifest in manifests)
-    if all(manifest.finished for manifest in manifests):
-        merged.state = overall_state(merged.ranks)
-        merged.finished_at = max(manifest.finished_at or 0 for manifest in manifests)
-    else:
-        merged.state, merged.finished_at = PENDING, None
-    return merged
-
-
-def _part(node: Node, capture: pb.Capture) -> Part:
-    return Part(
-        node, Path(capture.directory), decode_manifest(capture.manifest_json.encode()), capture.waits_for_exit
-    )
-
-
-def _each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(min(len(items), _MOST_NODES_AT_ONCE)) as pool:
-        return list(pool.map(function, items))
-
-
-def _flat(groups: Iterable[Iterable[Item]]) -> list[Item]:
-    return [item for group in groups for item in group]
+    def _send(self, requests: dict[Node, pb.ArmRequest]) -> dict[Node, list[pb.Progress]]:
+        return self.fleet.ask(lambda node: list(node.arm(requests[node]).ranks), requests)

@@ -45,7 +45,7 @@ def user_name(uid: int) -> str:
         return str(uid)
 
 
-def scan(runtime_dirs: Iterable[Path]) -> Scan:
+def scan(runtime_dirs: Iterable[Path], *, with_vitals: bool = False) -> Scan:
     """One user's live ranks, in order of job and rank. No two have the same job id and rank."""
     found = Scan()
     for directory in runtime_dirs:
@@ -55,7 +55,7 @@ def scan(runtime_dirs: Iterable[Path]) -> Scan:
             found.warnings.append(f"cannot read {directory}: {describe(error)}")
             continue
         for path in pages:
-            _add(path, found)
+            _add(path, found, with_vitals)
     _tell_namesakes_apart(found.ranks)
     found.ranks.sort(key=lambda view: (view.job_id, view.identity.rank))
     return found
@@ -70,15 +70,15 @@ def dead_peers(live: list[RankView]) -> list[RankView]:
     dead = {}
     for path in list_pages(live[0].path.parent):
         with contextlib.suppress(OSError, FormatError):
-            view = read_page(path, even_if_dead=True)
+            view = read_page(path, even_if_dead=True, with_vitals=True)
             if view and view.pid is None and launch(view) == launch(live[0]):
                 dead[view.identity.rank] = view
     return [dead[rank] for rank in dead.keys() - {view.identity.rank for view in live}]
 
 
-def _add(path: Path, found: Scan) -> None:
+def _add(path: Path, found: Scan, with_vitals: bool) -> None:
     try:
-        if view := read_page(path):
+        if view := read_page(path, with_vitals=with_vitals):
             found.ranks.append(view)
     except FileNotFoundError:
         pass

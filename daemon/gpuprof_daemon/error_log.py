@@ -8,7 +8,7 @@ from gpuprof_protos.names import printable
 
 log = logging.getLogger("gpuprofd")
 
-_KINDS = ("discovery", "metrics", "rpc", "upkeep")
+_KINDS = ("diagnosis", "discovery", "metrics", "rpc", "upkeep")
 _QUIET_SECONDS = 60.0
 
 

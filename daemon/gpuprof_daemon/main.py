@@ -10,13 +10,18 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
-from gpuprof_daemon import retention
+from gpuprof_daemon import node_server, retention
+from gpuprof_daemon.auto_capture import AutoCapture
+from gpuprof_daemon.channels import host_and_port
 from gpuprof_daemon.control_socket import ControlSocket
 from gpuprof_daemon.error_log import ErrorLog
 from gpuprof_daemon.metrics.collector import NodeCollector
 from gpuprof_daemon.node import NodeService
 from gpuprof_daemon.sd_notify import notify
 from gpuprof_daemon.settings import Settings, parse_settings
+from gpuprof_daemon.stdio_server import serve_stdio
+from gpuprof_daemon.user_nodes import UserNodes
+from gpuprof_daemon.watcher import Watcher
 from gpuprof_protos import places
 from gpuprof_protos.errors import GpuprofError, describe
 from gpuprof_protos.names import printable
@@ -25,6 +30,7 @@ log = logging.getLogger("gpuprofd")
 
 _SOCKET_CHECK_SECONDS = 2.0
 _TIDY_SECONDS = 30.0
+_GRACE_SECONDS = 2.0
 
 
 class _Stop(BaseException):
@@ -36,7 +42,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     try:
-        _serve(parse_settings())
+        settings = parse_settings()
+        serve_stdio() if settings.stdio else _serve(settings)
     except _Stop:
         log.info("stopped")
     except GpuprofError as error:
@@ -57,30 +64,50 @@ def _serve(settings: Settings) -> None:
     runtime_dirs, data_dir = places.runtime_dirs(), places.data_dir()
     errors = ErrorLog()
     node = NodeService(runtime_dirs, data_dir, settings.retention)
-    with contextlib.closing(ControlSocket(node, runtime_dirs[0], errors)) as control:
+    watcher = Watcher(runtime_dirs, errors, all_users=settings.all_users)
+    with contextlib.ExitStack() as stack:
+        users = stack.enter_context(contextlib.closing(UserNodes(node, all_users=settings.all_users)))
+        control = stack.enter_context(contextlib.closing(ControlSocket(node, runtime_dirs[0], errors)))
         places.check_data_dir(data_dir, create=True)
         control.ensure_serving()
-        url = _serve_metrics(settings, runtime_dirs, errors)
+        if settings.grpc_address:
+            server, port = node_server.serve_tcp(users.of, settings.grpc_address, settings.tls, errors)
+            stack.callback(lambda: server.stop(_GRACE_SECONDS).wait())
+            security = "with mutual TLS" if settings.tls else "from ANYONE who can connect"
+            log.info("taking commands on %s, %s", host_and_port(settings.grpc_address[0], port), security)
+        url = _serve_metrics(settings, runtime_dirs, errors, watcher)
         log.info("serving %s and %s; captures are kept in %s", url, control.path, data_dir)
         notify("READY=1")
+        automatic = AutoCapture(settings.auto_capture, users.of, data_dir) if settings.auto_capture else None
         remembered, next_tidy = False, 0.0
         while True:
             try:
                 control.ensure_serving()
                 if time.monotonic() >= next_tidy:
                     next_tidy = time.monotonic() + min(_TIDY_SECONDS, settings.retention.max_age_seconds)
+                    users.close_idle()
                     node.tidy()
                     if not remembered:
                         retention.remember(settings.retention, data_dir)
                         remembered = True
             except (GpuprofError, OSError) as error:
                 errors.note("upkeep", str(error))
+            _watch(watcher, automatic, errors)
             time.sleep(_SOCKET_CHECK_SECONDS)
 
 
-def _serve_metrics(settings: Settings, runtime_dirs: list[Path], errors: ErrorLog) -> str:
+def _watch(watcher: Watcher, automatic: AutoCapture | None, errors: ErrorLog) -> None:
+    try:
+        if watcher.look_if_due() and automatic:
+            automatic.consider(watcher.latest)
+    except Exception as error:  # Its input is pages that any user can write.
+        errors.note("diagnosis", repr(error))
+
+
+def _serve_metrics(settings: Settings, runtime_dirs: list[Path], errors: ErrorLog, watcher: Watcher) -> str:
     registry = CollectorRegistry()
     registry.register(NodeCollector(runtime_dirs, errors, all_users=settings.all_users))
+    registry.register(watcher)
     ProcessCollector(registry=registry)
     host, port = settings.web_address
     shown = f"[{host}]" if ":" in host else host

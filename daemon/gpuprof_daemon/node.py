@@ -1,18 +1,21 @@
 """The node service: one user's ranks and captures on this machine. gpuprofd and the client both run it."""
 
 import contextlib
+import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
 from gpuprof_daemon import discovery
 from gpuprof_daemon.finisher.launcher import Launcher
-from gpuprof_daemon.page_reader import RankView
 from gpuprof_daemon.rank_progress import show_live_progress, waits_for_exit
 from gpuprof_daemon.retention import Retention, enforce
 from gpuprof_daemon.store import Store, encode_manifest
-from gpuprof_protos import page_files
+from gpuprof_daemon.vitals_reader import describe_rank, read_vitals
+from gpuprof_protos import page_files, places
 from gpuprof_protos.errors import FormatError, GpuprofError, NotFoundError, UsageError, describe
+from gpuprof_protos.files import open_regular
 from gpuprof_protos.manifest import file_names
 from gpuprof_protos.v1 import node_pb2 as pb
 
@@ -22,6 +25,9 @@ _CHUNK_BYTES = 1 << 20
 class Node(Protocol):
     """The calls of node.proto, whether they go over gRPC or not."""
 
+    name: str
+    """Empty for the node that this process is on."""
+
     def list_ranks(self, request: pb.ListRanksRequest) -> pb.ListRanksResponse: ...
     def reserve(self, request: pb.ReserveRequest) -> pb.ProgressResponse: ...
     def arm(self, request: pb.ArmRequest) -> pb.ProgressResponse: ...
@@ -29,10 +35,16 @@ class Node(Protocol):
     def cancel(self, request: pb.CaptureRequest) -> pb.Capture: ...
     def list_captures(self, request: pb.ListCapturesRequest) -> pb.ListCapturesResponse: ...
     def read_trace(self, request: pb.ReadTraceRequest) -> Iterator[pb.Chunk]: ...
+    def read_vitals(self, request: pb.RanksRequest) -> pb.VitalsResponse: ...
+    def read_stacks(self, request: pb.RanksRequest) -> pb.StacksResponse: ...
+    def save_stacks(self, request: pb.SaveStacksRequest) -> pb.Capture: ...
+    def read_clock(self, request: pb.ClockRequest) -> pb.Clock: ...
 
 
 class NodeService:
     """Holds no state of its own. Calls that talk to agents import gRPC late, which keeps `list` quick."""
+
+    name = ""
 
     def __init__(self, runtime_dirs: list[Path], data_dir: Path, retention: Retention) -> None:
         self._runtime_dirs = runtime_dirs
@@ -43,7 +55,7 @@ class NodeService:
     def list_ranks(self, request: pb.ListRanksRequest) -> pb.ListRanksResponse:
         self._sweep()
         found = self._scan()
-        return pb.ListRanksResponse(ranks=map(_describe, found.ranks), warnings=found.warnings)
+        return pb.ListRanksResponse(ranks=map(describe_rank, found.ranks), warnings=found.warnings)
 
     def reserve(self, request: pb.ReserveRequest) -> pb.ProgressResponse:
         from gpuprof_daemon import arming
@@ -98,12 +110,32 @@ class NodeService:
             raise UsageError(f"rank {request.rank} has no file {name[:80]!r} with offset {request.offset}")
         path = self._store.directory(request.capture_id) / name
         try:
-            with path.open("rb") as trace:
+            with open_regular(path) as descriptor, open(descriptor, "rb", closefd=False) as trace:
                 trace.seek(request.offset)
                 while data := trace.read(_CHUNK_BYTES):
                     yield pb.Chunk(data=data)
         except OSError as error:
             raise NotFoundError(f"cannot read {path}: {describe(error)}") from error
+
+    def read_vitals(self, request: pb.RanksRequest) -> pb.VitalsResponse:
+        return read_vitals(discovery.own_runtime_dirs(self._runtime_dirs), request)
+
+    def read_stacks(self, request: pb.RanksRequest) -> pb.StacksResponse:
+        from gpuprof_daemon.stack_reader import read_stacks
+
+        views = [view for view in self._scan().ranks if request.job_id in ("", view.job_id)]
+        wanted = set(request.ranks)
+        return read_stacks([view for view in views if not wanted or view.identity.rank in wanted])
+
+    def save_stacks(self, request: pb.SaveStacksRequest) -> pb.Capture:
+        from gpuprof_daemon.saved_stacks import save_stacks
+
+        places.check_data_dir(self._store.data_dir, create=True)
+        save_stacks(request, self._scan().ranks, self._store)
+        return self.get_capture(pb.CaptureRequest(capture_id=request.capture_id))
+
+    def read_clock(self, request: pb.ClockRequest) -> pb.Clock:
+        return pb.Clock(now=time.time())
 
     def tidy(self) -> None:
         """Clear away dead ranks and old captures, and resume captures whose finisher has died."""
@@ -122,20 +154,5 @@ class NodeService:
             page_files.sweep(directory)
 
 
-def _describe(view: RankView) -> pb.Rank:
-    identity = view.identity
-    return pb.Rank(
-        job_id=view.job_id,
-        attempt=identity.attempt,
-        rank=identity.rank,
-        world_size=identity.world_size,
-        host=identity.host,
-        pid=view.pid or identity.pid,
-        step=view.step,
-        state=view.state,
-        step_seconds=view.stats.step_seconds,
-        last_step_at=view.last_step_at or 0,
-        has_process_group=identity.has_process_group,
-        capture_id=view.window.capture_id,
-        error=view.stats.off_reason,
-    )
+def python_name(method: str) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", method).lower()

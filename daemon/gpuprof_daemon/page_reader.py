@@ -37,6 +37,8 @@ class RankView:
     step: int
     last_step_at: float | None
     heartbeat_at: float
+    vitals: tuple[bytes, ...] = ()
+    """If asked for: the payloads of the vitals, the samples and the spans."""
 
     @property
     def token(self) -> str:
@@ -55,31 +57,32 @@ class RankView:
         return self.window.phase or ("running" if self.boundaries else "starting")
 
 
-def read_page(path: Path, *, even_if_dead: bool = False) -> RankView | None:
+def read_page(path: Path, *, even_if_dead: bool = False, with_vitals: bool = False) -> RankView | None:
     """Raises OSError or FormatError. Reads with pread: a mapping of a truncated file would be fatal."""
     with open_regular(path) as descriptor:
         pid = owner_pid(descriptor)
         if pid is None and not even_if_dead:
             return None
+        size = page.SIZE if with_vitals else page.CORE_SIZE
         for _ in range(_ATTEMPTS):  # A read can be torn by a write.
             with contextlib.suppress(FormatError):
-                return _decode(path, pid, _freshest(descriptor, pid))
-        return _decode(path, pid, os.pread(descriptor, page.SIZE, 0))
+                return _decode(path, pid, _freshest(descriptor, pid, size))
+        return _decode(path, pid, os.pread(descriptor, size, 0))
 
 
-def _freshest(descriptor: int, pid: int | None) -> bytes:
+def _freshest(descriptor: int, pid: int | None, size: int) -> bytes:
     """The live page where we may open it, else the file, which is up to a heartbeat old."""
-    copy = os.pread(descriptor, page.SIZE, 0)
+    copy = os.pread(descriptor, size, 0)
     header = page.decode_header(copy)
     if pid and header.live_descriptor >= 0:
         with contextlib.suppress(OSError, FormatError):
-            live = _read_live(pid, header.live_descriptor)
+            live = _read_live(pid, header.live_descriptor, size)
             if page.decode_header(live).token == header.token:
                 return live
     return copy
 
 
-def _read_live(pid: int, number: int) -> bytes:
+def _read_live(pid: int, number: int, size: int) -> bytes:
     # O_PATH first: the number comes from the page, and opening a device or a pipe can have effects.
     handle = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)
     try:
@@ -89,7 +92,7 @@ def _read_live(pid: int, number: int) -> bytes:
         ):
             raise FormatError("it is not a stats page")
         with open(ours, "rb", buffering=0) as live:
-            return live.read(page.SIZE)
+            return live.read(size)
     finally:
         os.close(handle)
 
@@ -114,6 +117,7 @@ def _decode(path: Path, pid: int | None, data: bytes) -> RankView:
         raise FormatError("it is damaged: its step is out of range")
     last_step_at = (last_step_ns + offset_ns) / 1e9 if boundaries else None
     heartbeat_at = (heartbeat_ns + offset_ns) / 1e9
-    return RankView(
-        path, pid, identity.job_id, identity, stats, window, boundaries, step, last_step_at, heartbeat_at
-    )
+    sections = (page.VITALS, page.SAMPLES, page.SPANS) if len(data) == page.SIZE else ()
+    vitals = tuple(section.payload(data) for section in sections)
+    times = (last_step_at, heartbeat_at)
+    return RankView(path, pid, identity.job_id, identity, stats, window, boundaries, step, *times, vitals)

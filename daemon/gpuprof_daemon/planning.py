@@ -29,6 +29,7 @@ class CaptureSpec:
     duration_seconds: float | None = None
     at_step: int | None = None
     options: CaptureOptions = field(default_factory=CaptureOptions)
+    reason: str = ""
 
     def check(self) -> None:
         if (self.steps is None) == (self.duration_seconds is None):
@@ -49,11 +50,13 @@ class CaptureSpec:
         return min(max(math.ceil((self.duration_seconds or 0) / step_seconds), 1), MAX_STEPS)
 
 
-def choose_job(live: Sequence[Rank], job: str | None) -> list[Rank]:
+def choose_job(live: Sequence[Rank], job: str | None, unreachable: str = "") -> list[Rank]:
     jobs = defaultdict(list)
     for rank in live:
         jobs[rank.job_id].append(rank)
     listing = ", ".join(f"{name} ({name_ranks(rank.rank for rank in ranks)})" for name, ranks in jobs.items())
+    if unreachable and (not jobs or job not in (None, *jobs)):
+        raise NotFoundError(f"the job is on none of the nodes that answered; {unreachable}")
     if not jobs:
         raise NotFoundError(NO_JOB)
     if job is None and len(jobs) > 1:
@@ -63,14 +66,19 @@ def choose_job(live: Sequence[Rank], job: str | None) -> list[Rank]:
     return jobs[job] if job is not None else next(iter(jobs.values()))
 
 
-def choose_ranks(live: Sequence[Rank], spec: CaptureSpec) -> list[Rank]:
-    ranks = {rank.rank: rank for rank in choose_job(live, spec.job)}
+def choose_ranks(live: Sequence[Rank], job: str | None, spec: CaptureSpec, unreachable: str) -> list[Rank]:
+    """Leaves out ranks that may be on the nodes that `unreachable` describes."""
+    ranks = {rank.rank: rank for rank in choose_job(live, job, unreachable)}
+    chosen = [ranks[rank] for rank in sorted(ranks.keys() & (spec.ranks or ranks))]
     if unknown := set(spec.ranks or ()) - ranks.keys():
-        job_id = next(iter(ranks.values())).job_id
-        raise NotFoundError(
-            f"job {job_id} has no live {name_ranks(unknown)} here; choose --ranks from {format_ranks(ranks)}"
-        )
-    chosen = [ranks[rank] for rank in sorted(set(spec.ranks or ranks))]
+        one = next(iter(ranks.values()))
+        exists = max(unknown) < one.world_size
+        if not (unreachable and chosen and exists):
+            advice = f"choose --ranks from {format_ranks(ranks)}" + (
+                ", or reach other nodes with --hosts" * exists
+            )
+            hint = unreachable if exists and unreachable else advice
+            raise NotFoundError(f"job {one.job_id} has no live {name_ranks(unknown)} here; {hint}")
     leader = max(chosen, key=lambda rank: rank.step)
     if spec.at_step is not None and spec.at_step < leader.step + EARLIEST_START:
         raise GpuprofError(

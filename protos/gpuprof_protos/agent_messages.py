@@ -50,3 +50,13 @@ class WindowRequest:
 @dataclass(frozen=True)
 class ReleaseRequest:
     capture_id: str = ""
+
+
+@dataclass(frozen=True)
+class StacksRequest:
+    pass
+
+
+@dataclass(frozen=True)
+class ThreadStacks:
+    threads_json: str = ""

@@ -70,6 +70,9 @@ class RankResult:
     summary: str | None = None
     summary_bytes: int | None = None
     summary_sha256: str | None = None
+    stacks: str | None = None
+    stacks_bytes: int | None = None
+    stacks_sha256: str | None = None
     clock_offset_seconds: float | None = None
     kernel_count: int | None = None
     prepare_seconds: float | None = None
@@ -111,6 +114,7 @@ class Manifest:
     finished_at: float | None = None
     warnings: list[str] = field(default_factory=list)
     reason: str | None = None
+    requested_ranks: str | None = None
     version: int = VERSION
 
     @property
@@ -144,6 +148,7 @@ def file_names(rank: int, backend: str) -> dict[str, str]:
         "report": report_name(rank),
         "nccl_trace": f"rank-{rank}.nccl.json.gz",
         "summary": f"rank-{rank}.summary.json",
+        "stacks": f"rank-{rank}.stacks.json",
     }
 
 

@@ -3,14 +3,18 @@
 import json
 import struct
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuprof_protos.errors import FormatError
 from gpuprof_protos.outcome import Outcome, Recovery
+from gpuprof_protos.vitals import Vitals
 
 VERSION = 1
-SIZE = 16384
+SIZE = 40960
+# All that metrics and `list` need. The vitals follow.
+CORE_SIZE = 16384
+OPEN_ENDED = 2**62
 MAGIC = b"GPUPROFS"
 LIVE_NAME = "gpuprof-page"
 
@@ -51,6 +55,8 @@ class Identity:
     nsys_session: str = ""
     nsys_reports: str = ""
     """Under `run --nsys`, when reports are written: `sync`, after each window, or `deferred`, at exit."""
+    local_size: int = 0
+    """How many ranks the launcher starts on this node, or 0 if it does not say."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,14 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class GroupProgress:
+    group: str
+    """The backend, and the group's place among those that this rank has made."""
+    queued: int
+    finished: int
+
+
+@dataclass(frozen=True)
 class Stats:
     step_seconds: float = 0.0
     """The median of recent steps, or 0 while unknown."""
@@ -68,6 +82,8 @@ class Stats:
     seconds_sum: float = 0.0
     gpus: list[Gpu] = field(default_factory=list)
     off_reason: str = ""
+    phase_seconds: list[float] = field(default_factory=list)
+    groups: list[GroupProgress] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -81,13 +97,13 @@ class WindowStatus:
 
 
 class Section(NamedTuple):
-    """A checksummed JSON object, so that a reader notices a torn or damaged one."""
+    """A checksummed payload, so that a reader notices a torn or damaged one."""
 
     offset: int
     size: int
 
-    def encode(self, value: Identity | Stats | WindowStatus) -> bytes:
-        payload = json.dumps(asdict(value), ensure_ascii=False).encode(errors="replace")
+    def encode(self, value: Identity | Stats | WindowStatus | Vitals | bytes) -> bytes:
+        payload = value if isinstance(value, bytes) else _as_json(value)
         if _SECTION_HEADER.size + len(payload) > self.size:
             raise FormatError(f"{type(value).__name__} does not fit in the stats page")
         return _SECTION_HEADER.pack(len(payload), zlib.crc32(payload)) + payload
@@ -104,6 +120,13 @@ class Section(NamedTuple):
 IDENTITY = Section(128, 8064)
 STATS = Section(8192, 4096)
 WINDOW = Section(12288, 4096)
+VITALS = Section(16384, 11264)
+SAMPLES = Section(27648, 3072)
+SPANS = Section(30720, 10240)
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, default=vars, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def encode_header(live_descriptor: int, token: str, job_id: str) -> bytes:
@@ -116,6 +139,6 @@ def decode_header(page: bytes) -> Header:
     _, version, live_descriptor, token, job_checksum = _HEADER.unpack_from(page)
     if version != VERSION:
         raise FormatError(f"it has version {version}, and this release reads {VERSION}; upgrade gpuprof")
-    if len(page) < SIZE:
+    if len(page) < CORE_SIZE:
         raise FormatError("it is cut short")
     return Header(live_descriptor, token.rstrip(b"\0").decode(errors="replace"), job_checksum)

@@ -63,6 +63,6 @@ def sweep(runtime_dir: Path) -> None:
 
 def _job_checksum(descriptor: int) -> int | None:
     try:
-        return page.decode_header(os.pread(descriptor, page.SIZE, 0)).job_checksum
+        return page.decode_header(os.pread(descriptor, page.CORE_SIZE, 0)).job_checksum
     except FormatError:
         return None

@@ -78,7 +78,8 @@ def test_the_same_settings_work_without_run(machine, way):
             "ends_after_steps.py", GPUPROF_CAPTURE_STEPS="5:7", GPUPROF_RANKS="0", GPUPROF_OUTPUT="out"
         )
     else:
-        start = "import gpuprof_agent as a; a.start(capture_steps='5:7', ranks=[0], backend='torch', output='out')"
+        arguments = "capture_steps='5:7', ranks=[0], backend='torch', output='out'"
+        start = f"import gpuprof_agent; gpuprof_agent.start({arguments})"
         job = machine.spawn(
             machine.bin / "python", "-c", f"{start}; import ends_after_steps", PYTHONPATH=str(SCRIPTS)
         )

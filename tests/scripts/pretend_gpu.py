@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import types
 import warnings
 
@@ -24,6 +25,24 @@ def runtime_call(name):
     return call
 
 
+class Event:
+    """On a stream that runs a step behind its host, and takes a second for whatever it is given."""
+
+    def __init__(self, enable_timing):
+        self.recorded_at = None
+
+    def record(self):
+        self.recorded_at = job.steps
+
+    def query(self):
+        assert threading.current_thread() is threading.main_thread()
+        return job.steps > self.recorded_at
+
+    def elapsed_time(self, end):
+        assert end.query()
+        return 1000.0
+
+
 def use_gpu():
     calls = {name: runtime_call(name) for name in ("cudaProfilerStart", "cudaProfilerStop")}
     torch.cuda.cudart = lambda: types.SimpleNamespace(**calls, cudaGetErrorString=lambda code: "old driver")
@@ -31,6 +50,8 @@ def use_gpu():
     torch.cuda.nvtx.range_end = lambda name: print(f"end {name};")
     warnings.filterwarnings("ignore", "CUDA is not available")
     bytes_held = {"allocated_bytes": {"all": {"current": 1000}}, "reserved_bytes": {"all": {"current": 4000}}}
+    torch.cuda.current_device = lambda: 1
+    torch.cuda.Event = Event
     torch.cuda.device_count = lambda: 2
     torch._C._cuda_hasPrimaryContext = lambda device: device == 1
     torch.cuda.memory_stats_as_nested_dict = lambda device: bytes_held

@@ -9,6 +9,7 @@ from types import FrameType
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpuprof_agent import failure, lifecycle, torch_private
+from gpuprof_agent.phases import probes
 from gpuprof_agent.sources import function, selection
 
 # Another optimizer takes over after this many of its steps without one of the followed optimizer.
@@ -39,11 +40,13 @@ def unfollow() -> None:
 
 @torch_private.hidden_from_dynamo
 def hook(optimizer: object, args: object, kwargs: object) -> None:
+    if not selection.current and _followed() is optimizer:
+        _boundary()
+        return
+    if probes.timeline and not _is_nested_step():
+        probes.after_optimizer()
     if not selection.current:
-        if _followed() is optimizer:
-            _boundary()
-        else:
-            _consider(optimizer)
+        _consider(optimizer)
 
 
 @failure.guarded

@@ -3,6 +3,7 @@ import click
 from gpuprof_client import terminal
 from gpuprof_client.capture_view import show_result
 from gpuprof_client.client import Client
+from gpuprof_client.commands.node_options import with_client
 from gpuprof_client.commands.options import capture_id_argument, job_option, json_option
 from gpuprof_protos.errors import NotFoundError, UsageError
 from gpuprof_protos.manifest import CANCELLED
@@ -12,7 +13,8 @@ from gpuprof_protos.manifest import CANCELLED
 @capture_id_argument
 @job_option
 @json_option
-def command(capture_id: str | None, job: str | None, as_json: bool) -> None:
+@with_client
+def command(client: Client, capture_id: str | None, job: str | None, as_json: bool) -> None:
     """Call off a capture, by default the one under way.
 
     Traces that are already saved are kept.
@@ -20,8 +22,7 @@ def command(capture_id: str | None, job: str | None, as_json: bool) -> None:
     \b
     gpuprof-ctl cancel
     """
-    with Client() as client:
-        capture = client.cancel(capture_id or _only_one_under_way(client, job))
+    capture = client.cancel(capture_id or _only_one_under_way(client, job))
     if not any(result.state == CANCELLED for result in capture.ranks):
         terminal.note("its ranks had already finished, so nothing was cancelled")
     show_result(capture, as_json=as_json)

@@ -1,16 +1,31 @@
+import re
+import time
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from gpuprof_client import terminal
-from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result
+from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result, to_json
 from gpuprof_client.client import Client
-from gpuprof_client.commands.options import job_option, json_option, output_option, parsed_by
+from gpuprof_client.commands.node_options import with_client
+from gpuprof_client.commands.options import (
+    job_option,
+    json_option,
+    output_option,
+    parsed_by,
+    summary_only_option,
+)
+from gpuprof_client.diagnosis_view import diagnosis_lines
+from gpuprof_client.results import Capture
+from gpuprof_daemon.diagnosis.result import Diagnosis
+from gpuprof_protos.errors import GpuprofError
 from gpuprof_protos.manifest import CaptureOptions
 from gpuprof_protos.ranks import parse_ranks
 from gpuprof_protos.units import format_bytes, format_seconds, parse_bytes, parse_seconds
 
 _seconds = parsed_by(parse_seconds)
+_TIMED_OUT = re.compile(r"stopped stepping|it did not answer|no step ended|still saving")
 
 
 @click.command("capture", context_settings={"show_default": True})
@@ -57,15 +72,19 @@ _seconds = parsed_by(parse_seconds)
     help="Give up on a rank that makes no progress for this long.",
 )
 @output_option(None)
+@summary_only_option
 @click.option("--no-wait", is_flag=True, help="Return as soon as the ranks are armed.")
 @json_option
+@with_client
 def command(
+    client: Client,
     job: str | None,
     ranks: list[int] | None,
     steps: int | None,
     duration: float | None,
     at_step: int | None,
     output: str | None,
+    summary_only: bool,
     no_wait: bool,
     as_json: bool,
     **options: Any,
@@ -80,7 +99,7 @@ def command(
     """
     progress = LiveProgress()
     try:
-        with Client() as client, progress:
+        with progress:
             capture = client.capture(
                 job=job,
                 ranks=ranks,
@@ -91,11 +110,28 @@ def command(
                 output=output,
                 wait=not no_wait,
                 on_progress=progress,
+                summary_only=summary_only,
             )
     except KeyboardInterrupt:
         if not progress.latest or not progress.latest.finished:
             raise
         show_result(progress.latest, as_json=as_json)
         return terminal.INTERRUPTED
-    show_result(capture, as_json=as_json)
+    diagnosis = _diagnosis_of_timeout(client, capture)
+    if diagnosis and as_json:
+        terminal.print_json(to_json(capture) | {"diagnosis": asdict(diagnosis)})
+    else:
+        show_result(capture, as_json=as_json)
+    for line in ["", *diagnosis_lines(diagnosis)] if diagnosis else []:
+        (terminal.note if as_json else terminal.say)(line)
     return EXIT_CODES.get(capture.state, 0)
+
+
+def _diagnosis_of_timeout(client: Client, capture: Capture) -> Diagnosis | None:
+    if not any(_TIMED_OUT.search(result.error or "") for result in capture.ranks):
+        return None
+    waited = min(capture.options.timeout_seconds, time.time() - capture.created_at)
+    try:
+        return client.diagnose(capture.job_id, hang_after_seconds=max(1.0, 0.9 * waited))
+    except GpuprofError:
+        return None

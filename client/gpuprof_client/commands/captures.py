@@ -5,6 +5,7 @@ import click
 from gpuprof_client import terminal
 from gpuprof_client.capture_view import to_json
 from gpuprof_client.client import Client
+from gpuprof_client.commands.node_options import with_client
 from gpuprof_client.commands.options import job_option, json_option
 from gpuprof_client.results import Capture
 from gpuprof_protos.ranks import format_ranks
@@ -14,18 +15,18 @@ from gpuprof_protos.units import format_bytes
 @click.command("captures")
 @job_option
 @json_option
-def command(job: str | None, as_json: bool) -> None:
+@with_client
+def command(client: Client, job: str | None, as_json: bool) -> None:
     """List stored captures and those under way, oldest first.
 
     \b
     gpuprof-ctl captures --job llama
     """
-    with Client() as client:
-        captures = client.captures(job)
+    captures = client.captures(job)
     if as_json:
         terminal.print_json({"captures": [to_json(capture) for capture in captures]})
     elif captures:
-        headings = ("CAPTURE", "TAKEN", "JOB", "STATE", "RANKS", "STEPS", "SIZE")
+        headings = ("CAPTURE", "TAKEN", "JOB", "STATE", "RANKS", "STEPS", "SIZE", "REASON")
         terminal.print_table(headings, map(_row, captures), state_column=3)
     if not captures:
         terminal.note("there are no captures; take one with `gpuprof-ctl capture --steps 20`")
@@ -40,5 +41,6 @@ def _row(capture: Capture) -> list[object]:
         capture.state,
         format_ranks(result.rank for result in capture.ranks),
         "various" if len(spans) > 1 else next(iter(spans), None),
-        format_bytes(sum((result.trace_bytes or 0) + (result.report_bytes or 0) for result in capture.ranks)),
+        format_bytes(sum(file.size for result in capture.ranks for file in result.files(capture.backend))),
+        capture.reason,
     ]

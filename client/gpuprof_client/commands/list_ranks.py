@@ -5,6 +5,7 @@ import click
 
 from gpuprof_client import terminal
 from gpuprof_client.client import Client
+from gpuprof_client.commands.node_options import with_client
 from gpuprof_client.commands.options import job_option, json_option
 from gpuprof_client.results import RankInfo
 from gpuprof_daemon.planning import NO_JOB
@@ -14,20 +15,20 @@ from gpuprof_protos.units import format_seconds
 @click.command("list")
 @job_option
 @json_option
-def command(job: str | None, as_json: bool) -> None:
-    """List the live ranks on this node.
+@with_client
+def command(client: Client, job: str | None, as_json: bool) -> None:
+    """List the live ranks.
 
     \b
     gpuprof-ctl list
     """
-    with Client() as client:
-        ranks = client.list_ranks(job)
+    ranks = client.list_ranks(job)
     if as_json:
-        terminal.print_json({"ranks": [asdict(rank) for rank in ranks]})
+        terminal.print_json({"ranks": [asdict(rank) for rank in ranks], "unreachable": client.unreachable()})
     elif ranks:
         headings = ("JOB", "RANK", "HOST", "PID", "STEP", "STEP TIME", "LAST STEP", "STATE")
         terminal.print_table(headings, map(_row, ranks), state_column=7)
-    if not ranks:
+    if not ranks and not client.unreachable():
         terminal.note(NO_JOB if job is None else f"there is no job {job}; leave out --job to see all jobs")
     for rank in ranks:
         if rank.error:

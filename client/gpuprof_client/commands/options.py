@@ -8,8 +8,6 @@ import click
 from gpuprof_client.client import Client
 from gpuprof_protos.errors import GpuprofError, UsageError
 
-DEFAULT_OUTPUT = "gpuprof-captures"
-
 
 def _completer(names: Callable[[Client], set[str]]) -> Callable[[object, object, str], list[str]]:
     def complete(context: object, parameter: object, incomplete: str) -> list[str]:
@@ -32,6 +30,9 @@ job_option = click.option(
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on stdout."
+)
+summary_only_option = click.option(
+    "--summary-only", is_flag=True, help="Copy only the summaries, and leave the traces on their nodes."
 )
 capture_id_argument = click.argument(
     "capture_id",

@@ -7,6 +7,7 @@ from prometheus_client.utils import floatToGoString
 
 from gpuprof_daemon.metrics.snapshot import User, labelled_ranks
 from gpuprof_protos.page import STEP_BUCKETS
+from gpuprof_protos.vitals import PHASES
 
 _BOUNDS = [*map(floatToGoString, STEP_BUCKETS), "+Inf"]
 
@@ -24,6 +25,9 @@ def collect(users: list[User]) -> list[Metric]:
         "gpuprof_gpu_memory_allocated_bytes", "GPU memory held by the rank's tensors.", "gauge"
     )
     reserved = Metric("gpuprof_gpu_memory_reserved_bytes", "GPU memory held by torch's allocator.", "gauge")
+    phases = Metric("gpuprof_phase_seconds", "Time in each phase of a step, from sampled steps.", "counter")
+    queued = Metric("gpuprof_last_queued_collective", "The number of a group's last queued one.", "gauge")
+    finished = Metric("gpuprof_last_finished_collective", "The number of its last finished one.", "gauge")
     for view, labels in labelled_ranks(users):
         identity, stats = view.identity, view.stats
         about = {
@@ -50,4 +54,9 @@ def collect(users: list[User]) -> list[Metric]:
         for gpu in stats.gpus:
             allocated.add_sample(allocated.name, labels | {"UUID": gpu.uuid}, gpu.allocated_bytes)
             reserved.add_sample(reserved.name, labels | {"UUID": gpu.uuid}, gpu.reserved_bytes)
-    return [info, agent_up, steps, step, durations, last_step, allocated, reserved]
+        for phase, seconds in zip(PHASES, stats.phase_seconds, strict=False):
+            phases.add_sample(f"{phases.name}_total", labels | {"phase": phase}, seconds)
+        for group in {group.group: group for group in stats.groups}.values():
+            queued.add_sample(queued.name, labels | {"group": group.group}, group.queued)
+            finished.add_sample(finished.name, labels | {"group": group.group}, group.finished)
+    return [info, agent_up, steps, step, durations, last_step, allocated, reserved, phases, queued, finished]

@@ -65,3 +65,13 @@ class ReleaseRequest(_message.Message):
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     def __init__(self, capture_id: _Optional[str] = ...) -> None: ...
+
+class StacksRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ThreadStacks(_message.Message):
+    __slots__ = ("threads_json",)
+    THREADS_JSON_FIELD_NUMBER: _ClassVar[int]
+    threads_json: str
+    def __init__(self, threads_json: _Optional[str] = ...) -> None: ...

@@ -71,20 +71,26 @@ class Options(_message.Message):
     def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings")
+    __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings", "reason", "clock_offset_seconds", "requested_ranks")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_DEAD_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_OFFSET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_RANKS_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     job_id: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     options: Options
     include_dead: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., include_dead: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    reason: str
+    clock_offset_seconds: float
+    requested_ranks: str
+    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., include_dead: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., reason: _Optional[str] = ..., clock_offset_seconds: _Optional[float] = ..., requested_ranks: _Optional[str] = ...) -> None: ...
 
 class ArmRequest(_message.Message):
     __slots__ = ("capture_id", "windows", "aligned", "last_attempt")
@@ -175,3 +181,79 @@ class Chunk(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class RanksRequest(_message.Message):
+    __slots__ = ("job_id", "ranks")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class VitalsResponse(_message.Message):
+    __slots__ = ("ranks", "warnings")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankVitals]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankVitals, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RankVitals(_message.Message):
+    __slots__ = ("rank", "read_at", "started_at", "heartbeat_at", "process", "local_size", "vitals_json", "samples", "spans")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    READ_AT_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_AT_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    VITALS_JSON_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    rank: Rank
+    read_at: float
+    started_at: float
+    heartbeat_at: float
+    process: str
+    local_size: int
+    vitals_json: bytes
+    samples: bytes
+    spans: bytes
+    def __init__(self, rank: _Optional[_Union[Rank, _Mapping]] = ..., read_at: _Optional[float] = ..., started_at: _Optional[float] = ..., heartbeat_at: _Optional[float] = ..., process: _Optional[str] = ..., local_size: _Optional[int] = ..., vitals_json: _Optional[bytes] = ..., samples: _Optional[bytes] = ..., spans: _Optional[bytes] = ...) -> None: ...
+
+class StacksResponse(_message.Message):
+    __slots__ = ("ranks",)
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStacks]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankStacks, _Mapping]]] = ...) -> None: ...
+
+class RankStacks(_message.Message):
+    __slots__ = ("rank", "source", "threads_json", "error")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    THREADS_JSON_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    source: str
+    threads_json: str
+    error: str
+    def __init__(self, rank: _Optional[int] = ..., source: _Optional[str] = ..., threads_json: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class SaveStacksRequest(_message.Message):
+    __slots__ = ("capture_id", "job_id", "reason")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    job_id: str
+    reason: str
+    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class ClockRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Clock(_message.Message):
+    __slots__ = ("now",)
+    NOW_FIELD_NUMBER: _ClassVar[int]
+    now: float
+    def __init__(self, now: _Optional[float] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Split sampled steps into phases, with no change to the script."""

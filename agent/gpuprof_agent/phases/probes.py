@@ -1,0 +1,170 @@
+"""Wrappers at the places where torch goes from phase to phase. Outside a sampled step they only count."""
+
+import functools
+import os
+import zlib
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gpuprof_agent import failure, torch_private
+from gpuprof_agent.phases import gc_clock
+from gpuprof_agent.phases.timeline import Timeline
+from gpuprof_protos.vitals import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PHASES_VARIABLE, WAIT
+
+Wrapped = Callable[..., Any]
+
+installed = False
+timeline: Timeline | None = None
+calls = 0
+"""Of the data loader, DDP's forward and backward: signs of life between steps."""
+parameters = replicas = ""
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+_waits: torch_private.Replacement | None = None
+
+
+def install() -> None:
+    global installed, _waits
+    if os.environ.get(PHASES_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
+        return
+    gc_clock.install()
+    torch_private.wrap_phase_changes(
+        next_batch=_around_input, ddp_start=_around_ddp_start, engine=_around_backward
+    )
+    register_optimizer_step_pre_hook(_before_optimizer)
+    _waits = torch_private.replacement_of_work_wait(_around_wait)
+    installed = True
+
+
+def begin(sampled: Timeline) -> None:
+    """There can be a collective for each layer, so their wrapper is in place only for sampled steps."""
+    global timeline
+    timeline = sampled
+    if _waits:
+        _waits.put_in()
+
+
+def end() -> Timeline | None:
+    global timeline
+    ended, timeline = timeline, None
+    if ended and _waits:
+        _waits.take_out()
+    return ended
+
+
+def after_optimizer() -> None:
+    if (sampled := timeline) and sampled.thread == get_ident():
+        sampled.enter(OTHER)
+
+
+def _uncompiled(original: Wrapped, wrapper: Wrapped) -> Wrapped:
+    torch_private.leave_frame_uncompiled(wrapper.__code__)
+    return functools.wraps(original)(wrapper)
+
+
+def _around_input(original: Wrapped) -> Wrapped:
+    def next_batch(iterator: object) -> Any:
+        global calls
+        if _is_compiling():
+            return original(iterator)
+        calls += 1
+        if (sampled := timeline) is None or sampled.thread != get_ident():
+            return original(iterator)
+        left = sampled.enter(INPUT)
+        try:
+            return original(iterator)
+        finally:
+            sampled.enter(left)
+
+    return _uncompiled(original, next_batch)
+
+
+def _around_ddp_start(original: Wrapped) -> Wrapped:
+    """It broadcasts the model's buffers, so ranks wait for each other there too."""
+
+    def start_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        global calls
+        if _is_compiling():
+            return original(model, *args, **kwargs)
+        calls += 1
+        if (sampled := timeline) is None or sampled.thread != get_ident():
+            return original(model, *args, **kwargs)
+        if not replicas:
+            _note_replicas(model)
+        sampled.enter(WAIT)
+        try:
+            return original(model, *args, **kwargs)
+        finally:
+            sampled.enter(FORWARD)
+
+    return _uncompiled(original, start_forward)
+
+
+def _around_backward(original: Wrapped) -> Wrapped:
+    def run_backward(outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        global calls
+        if _is_compiling():
+            return original(outputs, *args, **kwargs)
+        calls += 1
+        # Reentrant checkpointing runs a backward pass inside another.
+        if (sampled := timeline) is None or sampled.thread != get_ident() or sampled.phase == BACKWARD:
+            return original(outputs, *args, **kwargs)
+        left = sampled.enter(BACKWARD)
+        trains = kwargs.get("accumulate_grad")
+        hook = _mark_end_of_gradients(outputs, sampled) if trains else None
+        try:
+            return original(outputs, *args, **kwargs)
+        finally:
+            sampled.enter(OTHER if trains and left != OPTIMIZER else left)
+            if hook:
+                hook.remove()
+
+    return _uncompiled(original, run_backward)
+
+
+def _around_wait(original: Wrapped) -> Wrapped:
+    @torch_private.hidden_from_dynamo
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        if (sampled := timeline) is None or sampled.thread != get_ident() or sampled.phase == WAIT:
+            return original(*args, **kwargs)
+        left = sampled.enter(WAIT)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            sampled.enter(left)
+
+    return wait
+
+
+@torch_private.hidden_from_dynamo
+def _mark_end_of_gradients(outputs: Any, sampled: Timeline) -> Any:
+    """DDP and FSDP wait for their reductions in a final callback. Ours is queued before theirs."""
+    if _waits is None or not outputs or not torch_private.can_hook_backward(outputs[0]):
+        return None
+    return torch_private.before_final_callbacks(outputs[0], functools.partial(sampled.enter, WAIT))
+
+
+@torch_private.hidden_from_dynamo
+def _before_optimizer(optimizer: Any, args: object, kwargs: object) -> None:
+    if not parameters:
+        _note_parameters(optimizer)
+    if (sampled := timeline) and sampled.thread == get_ident():
+        sampled.enter(OPTIMIZER)
+
+
+def _note_parameters(optimizer: Any) -> None:
+    global parameters
+    parameters = "unknown"
+    with failure.ignoring(Exception):  # An optimizer can keep anything in its groups.
+        sizes = [each.numel() for group in optimizer.param_groups for each in group["params"]]
+        parameters = f"{zlib.crc32(repr(sizes).encode()):08x}"
+
+
+@torch_private.hidden_from_dynamo
+def _note_replicas(model: Any) -> None:
+    global replicas
+    replicas = str(getattr(getattr(model, "process_group", None), "group_name", "default"))[:40] or "default"

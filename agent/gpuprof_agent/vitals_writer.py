@@ -1,0 +1,141 @@
+"""Turn the training thread's raw marks into the page's vitals, on the heartbeat."""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+
+from gpuprof_agent import collectives
+from gpuprof_agent.history import History
+from gpuprof_agent.page_writer import PageWriter
+from gpuprof_agent.phases import gc_clock, probes
+from gpuprof_agent.phases.sampler import Sampler
+from gpuprof_agent.stall_watch import StallWatch
+from gpuprof_agent.steps import Steps
+from gpuprof_protos import page
+from gpuprof_protos.vitals import GC, MOST_SAMPLES, PHASES, Sample, Span, Stall, Vitals
+
+_STALL_SECONDS = 2.0
+_WARM_UP_STEPS = 10
+# A window prepares two steps early, and its stall falls into the step after it.
+_CAPTURE_MARGIN_STEPS = 2
+
+
+class VitalsWriter:
+    def __init__(self, steps: Steps, writer: PageWriter) -> None:
+        self._steps = steps
+        self._page = writer
+        self._capturing = False
+        self._captured: deque[tuple[int, int]] = deque(maxlen=8)
+        self._sampler = Sampler(steps, lambda: self._capturing)
+        self._samples: deque[bytes] = deque(maxlen=MOST_SAMPLES)
+        self._history = History()
+        self._started_at = time.monotonic()
+        self._spanned = self._last_sampled_boundary = 0
+        self._spanned_until = self._longest_pause = self._gc_seconds = 0.0
+        self._cpu_delay: float | None = None
+        self._watch: StallWatch | None = None
+        self._vitals = Vitals()
+        self._estimates = [0.0] * len(PHASES)
+        self.groups: list[page.GroupProgress] = []
+
+    @property
+    def training_thread(self) -> int:
+        return self._sampler.thread or threading.main_thread().ident or 0
+
+    @property
+    def phase_seconds(self) -> list[float]:
+        exact = {GC: gc_clock.total_ns[0] / 1e9}
+        return [exact.get(*each) for each in enumerate(self._estimates)] if probes.installed else []
+
+    def note_window(self, status: page.WindowStatus) -> None:
+        capturing, number = status.phase in ("recording", "saving"), self._steps.number
+        if capturing and not self._capturing:
+            self._captured.append((number - _CAPTURE_MARGIN_STEPS, page.OPEN_ENDED))
+        elif self._capturing and not capturing:
+            self._captured[-1] = (self._captured[-1][0], number + _CAPTURE_MARGIN_STEPS)
+        self._capturing = capturing
+
+    def update(self, typical_seconds: float) -> None:
+        if typical_seconds:
+            self._sampler.follow_step_time(typical_seconds)
+        self.groups = collectives.progress()
+        samples = self._take_samples(typical_seconds)
+        if self._steps.count != self._spanned:
+            self._watch = None
+            self._add_span(samples)
+        stall = self._look_for_stall(typical_seconds)
+        self._vitals = Vitals(
+            phases_on=probes.installed,
+            work=probes.parameters and f"{probes.parameters}/{probes.replicas}",
+            longest_pause_seconds=self._longest_pause,
+            captured_steps=list(self._captured),
+            groups=(self._watch and self._watch.positions) or collectives.memberships(),
+            stall=stall,
+        )
+        self._page.write_vitals(self._vitals, b"".join(self._samples), self._history.pack())
+
+    def note_end(self) -> None:
+        self._page.write_vitals(replace(self._vitals, ended=True, stall=None), b"", b"")
+
+    def _take_samples(self, typical_seconds: float) -> list[Sample]:
+        samples = []
+        while self._sampler.finished:
+            timeline = self._sampler.finished.popleft()
+            phases = timeline.seconds_by_phase()
+            if timeline.spoiled or not sum(phases):
+                continue
+            samples.append(Sample(timeline.step, _wall(timeline.ended_at_ns / 1e9), phases))
+            self._samples.append(samples[-1].pack())
+            # The steps in between are taken to be of the usual length, and split like this one.
+            between = max(0, timeline.began_at_boundary - self._last_sampled_boundary - 1)
+            self._last_sampled_boundary = timeline.began_at_boundary
+            scale = 1 + between * min(1.0, 2 * typical_seconds / sum(phases))
+            self._estimates = [old + scale * new for old, new in zip(self._estimates, phases, strict=True)]
+        return samples
+
+    def _add_span(self, samples: list[Sample]) -> None:
+        steps = self._steps
+        count, gc_seconds, cpu_delay = steps.count, gc_clock.total_ns[0] / 1e9, self._read_cpu_delay()
+        durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
+        if self._spanned and durations:
+            length = count - self._spanned
+            means = map(statistics.fmean, zip(*(sample.phases for sample in samples), strict=True))
+            self._history.add(
+                Span(
+                    first_step=steps.number - length + 1,
+                    steps=length,
+                    sampled_steps=len(samples),
+                    ended_at=_wall(ended_at),
+                    seconds=ended_at - self._spanned_until,
+                    typical_seconds=max(statistics.median_low(durations), 1e-9),
+                    gc_seconds=gc_seconds - self._gc_seconds,
+                    cpu_delay_seconds=max(0.0, cpu_delay - (self._cpu_delay or cpu_delay)),
+                    phases=tuple(means) or (0.0,) * len(PHASES),
+                )
+            )
+            if self._spanned > _WARM_UP_STEPS:
+                self._longest_pause = max(self._longest_pause, *durations)
+        self._spanned, self._spanned_until = count, ended_at
+        self._gc_seconds, self._cpu_delay = gc_seconds, cpu_delay
+
+    def _read_cpu_delay(self) -> float:
+        threads = (each.native_id for each in threading.enumerate() if each.ident == self.training_thread)
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            return int(Path(f"/proc/self/task/{next(threads, 0)}/schedstat").read_text().split()[1]) / 1e9
+        return 0.0
+
+    def _look_for_stall(self, typical_seconds: float) -> Stall | None:
+        steps = self._steps
+        since = steps.ended_at(steps.count) if steps.count else self._started_at
+        if time.monotonic() - since < max(_STALL_SECONDS, 2 * typical_seconds):
+            return None
+        self._watch = self._watch or StallWatch(_wall(since))
+        return self._watch.look(self.training_thread, self.groups)
+
+
+def _wall(monotonic_seconds: float) -> float:
+    return monotonic_seconds + time.time() - time.monotonic()

@@ -1,0 +1,37 @@
+from dataclasses import asdict
+
+import click
+
+from gpuprof_client import terminal
+from gpuprof_client.client import Client
+from gpuprof_client.commands.node_options import PARTLY_DONE, with_client
+from gpuprof_client.commands.options import job_option, json_option, parsed_by
+from gpuprof_client.diagnosis_view import print_stacks
+from gpuprof_protos.ranks import parse_ranks
+
+
+@click.command("stacks")
+@job_option
+@click.option("--ranks", metavar="0,3|0-7|all", callback=parsed_by(parse_ranks), help="By default, all.")
+@click.option("--all-threads", is_flag=True, help="Not only the thread that trains.")
+@json_option
+@with_client
+def command(
+    client: Client, job: str | None, ranks: list[int] | None, all_threads: bool, as_json: bool
+) -> int | None:
+    """Show every rank's Python stack, innermost call first, with identical ones grouped.
+
+    Needs no ptrace rights, except for a rank whose GIL is held: py-spy reads that one, if it is installed.
+
+    \b
+    gpuprof-ctl stacks
+    """
+    groups = client.stacks(job, ranks, all_threads=all_threads)
+    errors = [group.error for group in groups if group.error]
+    failed = len(errors) == len(groups)
+    if as_json:
+        failure = {"error": "; ".join(errors)} if failed else {}
+        terminal.print_json({"groups": [asdict(group) for group in groups], **failure})
+    else:
+        print_stacks(groups, terminal.say)
+    return 1 if failed else PARTLY_DONE if errors else None

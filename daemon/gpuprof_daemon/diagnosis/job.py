@@ -1,0 +1,110 @@
+"""Put the rules together into one answer for a job."""
+
+import shlex
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from gpuprof_daemon.diagnosis import hang, slowdown, straggler
+from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, TOO_LITTLE_DATA, Diagnosis, LiveFinding
+from gpuprof_daemon.diagnosis.state import Captured, RankState, by_work
+from gpuprof_protos.ranks import format_ranks, name_ranks
+from gpuprof_protos.v1.node_pb2 import RankVitals
+
+_MOST_SUSPECTS_CAPTURED = 3
+
+
+def by_job(reports: Iterable[RankVitals]) -> dict[str, list[RankState]]:
+    jobs = defaultdict(list)
+    for report in sorted(reports, key=lambda report: (report.rank.job_id, report.rank.rank)):
+        jobs[report.rank.job_id].append(RankState(report))
+    return jobs
+
+
+def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagnosis:
+    about = ranks[0].about
+    timed = [rank.about.step_seconds for rank in ranks if rank.about.step_seconds]
+    step, step_seconds = max(rank.about.step for rank in ranks), statistics.median(timed) if timed else None
+    result = Diagnosis(about.job_id, HEALTHY, len(ranks), about.world_size, step, step_seconds, [], [])
+    if off := [rank.rank for rank in ranks if rank.about.error]:
+        _admit(result, f"the agent is off in {name_ranks(off)}")
+    if watched := [rank for rank in ranks if not rank.about.error]:
+        hung, pause = hang.find_hang(watched, patience)
+        if hung:
+            result.findings.append(hung)
+        elif pause:
+            _admit(result, pause)
+        else:
+            _judge_speed([rank for rank in watched if not rank.is_dead], result)
+    if len(ranks) < about.world_size and not any(each.condition == "missing" for each in result.findings):
+        _admit(
+            result, f"only {len(ranks)} of {about.world_size} ranks were found; --hosts reaches other nodes"
+        )
+    result.findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
+    for finding in result.findings:
+        finding.advice = _next_command(finding, about.job_id)
+        result.verdict = PROBLEM
+    return result
+
+
+def ranks_to_capture(finding: LiveFinding) -> list[int]:
+    peer = [] if finding.healthy_peer is None else [finding.healthy_peer]
+    return sorted(finding.ranks[:_MOST_SUSPECTS_CAPTURED] + peer)
+
+
+def _admit(result: Diagnosis, note: str) -> None:
+    result.verdict = TOO_LITTLE_DATA
+    result.notes.append(note)
+
+
+def _judge_speed(ranks: list[RankState], result: Diagnosis) -> None:
+    captured = Captured(ranks)
+    if not ranks or not all(slowdown.has_a_past(rank, captured) for rank in ranks[:16]):
+        _admit(result, "too few steps have ended to judge its speed")
+        return
+    classes = by_work(ranks)
+    if len(ranks) > 1:
+        for peers in classes:
+            _compare(peers, captured, result)
+    coupled = all(rank.about.has_process_group for rank in ranks)
+    for peers in [max(classes, key=len)] if coupled else ([rank] for rank in ranks):
+        if (change := slowdown.find_change(peers[0], captured)) is None:
+            continue
+        explained = [each for each in result.findings if coupled or peers[0].rank in each.ranks]
+        if sum(each.seconds_per_step or 0 for each in explained) > (change.after - change.before) / 3:
+            explained[0].since_step = change.first_step
+            explained[0].evidence.append(str(change))
+        else:
+            finding = slowdown.explain(change, peers, captured)
+            finding.healthy_peer = peers[0].rank
+            if not coupled and len(ranks) > 1:
+                finding.ranks, finding.healthy_peer = [peers[0].rank], None
+                finding.summary = finding.summary.replace("the job", f"rank {peers[0].rank}", 1)
+            result.findings.append(finding)
+
+
+def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> None:
+    names = name_ranks(rank.rank for rank in peers)
+    if not all(rank.vitals.phases_on for rank in peers):
+        _admit(result, f"phases are switched off, so {names} cannot be compared")
+    elif len(peers) == 1:
+        _admit(result, f"no other rank does the same work as {names}, so it cannot be compared")
+    elif not peers[0].about.has_process_group:
+        result.notes.append(f"{names} do not wait for each other, so each is compared only with its own past")
+    else:
+        comparison = straggler.compare(peers, captured)
+        if comparison.sampled_steps < straggler.FEWEST_SAMPLES:
+            counts = f"{comparison.sampled_steps} of the {straggler.FEWEST_SAMPLES} sampled steps"
+            _admit(result, f"there are only {counts} needed to compare {names}; try again shortly")
+        result.notes += filter(None, [comparison.note])
+        for finding in comparison.findings:
+            finding.healthy_peer = next((rank.rank for rank in peers if rank.rank not in finding.ranks), None)
+            result.findings.append(finding)
+
+
+def _next_command(finding: LiveFinding, job_id: str) -> str:
+    job = f"--job={shlex.quote(job_id)}" if job_id.startswith("-") else f"--job {shlex.quote(job_id)}"
+    if finding.kind == "hang":
+        return f"gpuprof-ctl stacks {job}"
+    detail = " --stacks" if finding.phase in ("other", "gc") else " --shapes" if finding.rotating else ""
+    return f"gpuprof-ctl capture {job} --ranks {format_ranks(ranks_to_capture(finding))} --steps 10{detail}"

@@ -1,0 +1,33 @@
+"""What `diagnose` returns. `--json` prints these same fields."""
+
+from dataclasses import dataclass, field
+
+from gpuprof_protos.finding import Finding
+
+HEALTHY, PROBLEM, TOO_LITTLE_DATA = "healthy", "problem", "too_little_data"
+
+
+@dataclass
+class LiveFinding(Finding):
+    phase: str | None = None
+    rotating: bool = False
+    since_step: int | None = None
+    condition: str | None = None
+    """Of a hang's first culprit: `blocked`, `busy`, `gil`, `stopped`, `silent`, `dead` or `missing`."""
+    collective: str | None = None
+    stack: list[str] = field(default_factory=list)
+    healthy_peer: int | None = None
+
+
+@dataclass
+class Diagnosis:
+    job_id: str
+    verdict: str
+    ranks_seen: int
+    world_size: int
+    step: int
+    step_seconds: float | None
+    findings: list[LiveFinding]
+    notes: list[str]
+    """What could not be judged, and why."""
+    unreachable: list[str] = field(default_factory=list)

@@ -1,0 +1,76 @@
+"""Ranks' Python stacks: from their agents, or from py-spy where an agent cannot run."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpuprof_daemon.agent_client import Call, call_agents_for
+from gpuprof_daemon.page_reader import RankView
+from gpuprof_daemon.vitals_reader import process_state
+from gpuprof_protos.errors import GpuprofError
+from gpuprof_protos.v1 import agent_pb2, node_pb2
+
+_ANSWER_SECONDS, _SILENT_SECONDS, _PY_SPY_SECONDS = 2.0, 4.0, 5.0
+
+
+def read_stacks(views: list[RankView]) -> node_pb2.StacksResponse:
+    calls = {
+        view.identity.rank: Call(view.socket, agent_pb2.StacksRequest())
+        for view in views
+        if time.time() - view.heartbeat_at < _SILENT_SECONDS
+    }
+    answers = call_agents_for(agent_pb2.ThreadStacks, "Stacks", calls, _ANSWER_SECONDS)
+
+    def stacks_of(view: RankView) -> node_pb2.RankStacks:
+        rank, answer = view.identity.rank, answers.get(view.identity.rank)
+        if isinstance(answer, agent_pb2.ThreadStacks):
+            return node_pb2.RankStacks(rank=rank, source="agent", threads_json=answer.threads_json)
+        try:
+            return node_pb2.RankStacks(rank=rank, source="py-spy", threads_json=_ask_py_spy(view.pid or 0))
+        except GpuprofError as error:
+            return node_pb2.RankStacks(rank=rank, error=f"{answer or _why_silent(view)}; {error}")
+
+    with ThreadPoolExecutor(8) as pool:
+        return node_pb2.StacksResponse(ranks=pool.map(stacks_of, views))
+
+
+def _why_silent(view: RankView) -> str:
+    if view.stats.off_reason:
+        return "its agent is off"
+    reasons = {"stopped": "the process is stopped", "alive": "something holds its GIL"}
+    return reasons.get(process_state(view), "it is stopped, or something holds its GIL")
+
+
+def _ask_py_spy(pid: int) -> str:
+    program = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
+    if program is None:
+        raise GpuprofError("`pip install py-spy` to read its stack from outside")
+    if not pid:
+        raise GpuprofError("py-spy cannot see into its PID namespace")
+    # Without --nonblocking it would stop the process, and resume one that was meant to stay stopped.
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_PY_SPY_SECONDS, check=False)
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().partition("\n")[0][:200]
+            raise GpuprofError(f"py-spy failed, and may need ptrace rights ({reason})")
+        threads = [
+            {
+                "name": thread.get("thread_name") or "(unnamed)",
+                "trains": thread.get("thread_name") == "MainThread",
+                "frames": [
+                    f"{frame['name']} ({frame['filename']}:{frame['line']})"
+                    for frame in thread["frames"]
+                    if "/gpuprof_agent/" not in frame["filename"]
+                ],
+            }
+            for thread in json.loads(done.stdout)
+            if thread.get("thread_name") != "gpuprof-agent"
+        ]
+    except (OSError, subprocess.TimeoutExpired, ValueError, KeyError) as error:
+        raise GpuprofError(f"py-spy failed ({error})") from error
+    return json.dumps(sorted(threads, key=lambda thread: not thread["trains"]))

@@ -1,0 +1,90 @@
+"""The part of a stats page that diagnosis reads: sampled phases, the step-time history, and stalls."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+PHASES = ("input", "forward", "backward", "wait", "optimizer", "gc", "other")
+INPUT, FORWARD, BACKWARD, WAIT, OPTIMIZER, GC, OTHER = range(len(PHASES))
+PHASES_VARIABLE = "GPUPROF_PHASES"
+
+MOST_SAMPLES, MOST_SPANS, MOST_GROUPS = 64, 128, 24
+_SAMPLE = struct.Struct(f"<qd{len(PHASES)}f")
+_SPAN = struct.Struct(f"<qqqd4f{len(PHASES)}f")
+
+
+class Sample(NamedTuple):
+    """One step, split into phases."""
+
+    step: int
+    ended_at: float
+    phases: tuple[float, ...]
+
+    def pack(self) -> bytes:
+        return _SAMPLE.pack(self.step, self.ended_at, *self.phases)
+
+
+class Span(NamedTuple):
+    """Consecutive steps: a second's worth when new, and more as they age."""
+
+    first_step: int
+    steps: int
+    sampled_steps: int
+    ended_at: float
+    seconds: float
+    typical_seconds: float
+    gc_seconds: float
+    cpu_delay_seconds: float
+    """Time for which the training thread could have run, but had no CPU."""
+    phases: tuple[float, ...]
+    """Means over the sampled steps."""
+
+    def pack(self) -> bytes:
+        return _SPAN.pack(*self[:-1], *self.phases)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group as a stalled rank's flight recorder has it. Names are the same on all members."""
+
+    name: str
+    queued: int | None = None
+    """The number of the last collective. None unless the rank is stalled."""
+    waiting_in: str = ""
+    waiting_number: int = 0
+
+
+@dataclass(frozen=True)
+class Stall:
+    progress_at: float
+    """When the rank last took a batch, began a forward pass, passed a collective or wrote a file."""
+    moving: bool
+    """Its training thread is seen at a different line each time."""
+    stack: list[str]
+    """Of the training thread, innermost first."""
+
+
+@dataclass(frozen=True)
+class Vitals:
+    phases_on: bool = False
+    work: str = ""
+    """The same on ranks whose steps can be compared. Empty if no optimizer has stepped."""
+    longest_pause_seconds: float = 0.0
+    captured_steps: list[tuple[int, int]] = field(default_factory=list)
+    """The first and last step that each recent capture slowed."""
+    groups: list[Group] = field(default_factory=list)
+    stall: Stall | None = None
+    ended: bool = False
+
+
+def unpack_samples(data: bytes) -> list[Sample]:
+    return [Sample(row[0], row[1], row[2:]) for row in _rows(_SAMPLE, data)]
+
+
+def unpack_spans(data: bytes) -> list[Span]:
+    return [Span._make((*row[:8], row[8:])) for row in _rows(_SPAN, data) if row[1] > 0 and row[5] > 0]
+
+
+def _rows(layout: struct.Struct, data: bytes) -> Iterator[tuple[Any, ...]]:
+    return layout.iter_unpack(data[: len(data) - len(data) % layout.size])
