@@ -59,6 +59,7 @@ class Agent:
     def identify(self, job_name: str) -> None:
         self._identity = identity.discover(job_name, self._started_at)
         self._page.write_identity(self._identity)
+        probes.in_group = self._identity.has_process_group
 
     def follow(self, schedule: Schedule) -> None:
         if self._scheduler is None:

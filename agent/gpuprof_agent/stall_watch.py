@@ -11,7 +11,7 @@ from gpuprof_agent.phases import probes
 from gpuprof_protos.page import GroupProgress
 from gpuprof_protos.vitals import Group, Stall
 
-_FRAMES = 12
+_FRAMES = 24
 _LOOKS_KEPT = 8
 _DUMP_SPACING_SECONDS = 5.0
 # More than logging writes, and less than a checkpoint.
@@ -30,6 +30,7 @@ class StallWatch:
         self.positions: list[Group] | None = None
 
     def look(self, thread: int, groups: list[GroupProgress]) -> Stall:
+        probes.put_in()
         now, signs, written = time.time(), (probes.calls, groups), _bytes_written()
         if self._signs is not None and signs != self._signs:
             self._progress_at, self.positions = now, None

@@ -1,10 +1,9 @@
-"""Every use of torch's private API, with a probe wherever releases from 2.4 on differ."""
+"""torch's private API for steps and profiling, with a probe wherever releases from 2.4 on differ."""
 
 import contextlib
 import functools
 import itertools
 import pickle
-import sys
 import threading
 from collections.abc import Callable
 from types import CodeType
@@ -13,7 +12,6 @@ from typing import Any, TypeVar, cast
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _torch: Any = torch
 _autograd: Any = torch.autograd
@@ -122,59 +120,6 @@ def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:
         with contextlib.suppress(TypeError):  # Older releases take no arguments, and always dump all.
             records["nccl"] = pickle.loads(dump(entries, False, False))
     return records
-
-
-def wrap_phase_changes(*, next_batch: Wrap, ddp_start: Wrap, engine: Wrap) -> None:
-    for owner, name, wrap in (
-        (_torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", next_batch),
-        (torch.nn.parallel.DistributedDataParallel, "_pre_forward", ddp_start),
-        (_autograd, "_engine_run_backward", engine),
-    ):
-        if hasattr(owner, name):
-            setattr(owner, name, wrap(getattr(owner, name)))
-
-
-class Replacement:
-    """A method's stand-in, which leaves alone whatever another tool has put there since."""
-
-    def __init__(self, owner: type, name: str, wrap: Wrap) -> None:
-        self._owner, self._name = owner, name
-        self._original = vars(owner)[name]
-        self._wrapper = wrap(getattr(owner, name))
-
-    def put_in(self) -> None:
-        if vars(self._owner)[self._name] is self._original:
-            setattr(self._owner, self._name, self._wrapper)
-
-    def take_out(self) -> None:
-        if vars(self._owner)[self._name] is self._wrapper:
-            setattr(self._owner, self._name, self._original)
-
-
-def replacement_of_work_wait(wrap: Wrap) -> Replacement | None:
-    work = getattr(getattr(_torch._C, "_distributed_c10d", None), "Work", None)
-    return Replacement(work, "wait", wrap) if work and "wait" in vars(work) else None
-
-
-def can_hook_backward(output: object) -> bool:
-    """Compiled autograd would take the hook into its graph."""
-    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
-    return (
-        type(output) is torch.Tensor
-        and output.grad_fn is not None
-        and not getattr(compiled, "compiled_autograd_enabled", False)
-        and bool(_torch.distributed.distributed_c10d._world.pg_names)
-    )
-
-
-def before_final_callbacks(output: Any, callback: Callable[[], object]) -> Any:
-    """Returns a handle with `remove`."""
-
-    def queue(_: object) -> None:
-        _autograd.Variable._execution_engine.queue_callback(callback)
-
-    _skip_frames(queue.__code__, recursive=True)
-    return output.grad_fn.register_prehook(queue)
 
 
 def in_backward_pass() -> bool:

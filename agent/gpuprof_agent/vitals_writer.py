@@ -65,6 +65,8 @@ class VitalsWriter:
         self.groups = collectives.progress()
         samples = self._take_samples(typical_seconds)
         if self._steps.count != self._spanned:
+            if self._watch and probes.timeline is None:
+                probes.take_out()
             self._watch = None
             self._add_span(samples)
         stall = self._look_for_stall(typical_seconds)

@@ -1,5 +1,7 @@
 """Show a diagnosis and groups of stacks."""
 
+import itertools
+import re
 from collections.abc import Callable
 
 from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, Diagnosis
@@ -7,7 +9,8 @@ from gpuprof_daemon.diagnosis.stack_groups import StackGroup
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 
-_SHOWN_FRAMES = 8
+_SHOWN_FRAMES = 10
+_LIBRARY = re.compile(r"\(.*/(?:(?:site|dist)-packages|lib/python[0-9.]+)/")
 
 
 def headline(diagnosis: Diagnosis) -> str:
@@ -29,9 +32,18 @@ def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
         lines += [f"  {line}" for line in finding.evidence]
         if finding.stack:
             lines.append(f"  stack of rank {finding.ranks[0]}:" if finding.ranks else "  stack:")
-            lines += [f"    {frame}" for frame in finding.stack[:_SHOWN_FRAMES]]
+            lines += [f"    {frame}" for frame in _briefly(finding.stack)]
         lines.append(f"  Next: {finding.advice}")
     return lines + [f"Note: {note}" for note in diagnosis.notes]
+
+
+def _briefly(stack: list[str]) -> list[str]:
+    """Of each run of frames in libraries, only the ends. The script's own are what the reader can act on."""
+    lines = []
+    for in_library, run in itertools.groupby(stack, key=lambda frame: bool(_LIBRARY.search(frame))):
+        frames = [_LIBRARY.sub("(", frame) for frame in run]
+        lines += [frames[0], "...", frames[-1]] if in_library and len(frames) > 3 else frames
+    return lines[:_SHOWN_FRAMES]
 
 
 def print_stacks(groups: list[StackGroup], say: Callable[[str], None]) -> None:
@@ -47,4 +59,4 @@ def print_stacks(groups: list[StackGroup], say: Callable[[str], None]) -> None:
             if len(group.threads) > 1:
                 say(f"  thread {thread.name}:")
             for frame in thread.frames:
-                say(f"    {frame}")
+                say(f"    {_LIBRARY.sub('(', frame)}")

@@ -1,4 +1,4 @@
-"""Wrappers at the places where torch goes from phase to phase. Outside a sampled step they only count."""
+"""Wrappers at the places where torch goes from phase to phase."""
 
 import functools
 import os
@@ -13,6 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpuprof_agent import failure, torch_private
 from gpuprof_agent.phases import gc_clock
 from gpuprof_agent.phases.timeline import Timeline
+from gpuprof_agent.phases.torch_private import (
+    HOOK_KEY,
+    Replacement,
+    before_final_callbacks,
+    replacements,
+    wrap_ddp_start,
+)
 from gpuprof_protos.vitals import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PHASES_VARIABLE, WAIT
 
 Wrapped = Callable[..., Any]
@@ -20,39 +27,47 @@ Wrapped = Callable[..., Any]
 installed = False
 timeline: Timeline | None = None
 calls = 0
-"""Of the data loader, DDP's forward and backward: signs of life between steps."""
+"""Of the wrappers that are in place: signs of life between steps."""
 parameters = replicas = ""
+in_group = False
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-_waits: torch_private.Replacement | None = None
+_replacements: list[Replacement] = []
 
 
 def install() -> None:
-    global installed, _waits
+    global installed
     if os.environ.get(PHASES_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
         return
     gc_clock.install()
-    torch_private.wrap_phase_changes(
-        next_batch=_around_input, ddp_start=_around_ddp_start, engine=_around_backward
-    )
+    wrap_ddp_start(_around_ddp_start)
     register_optimizer_step_pre_hook(_before_optimizer)
-    _waits = torch_private.replacement_of_work_wait(_around_wait)
+    _replacements.extend(replacements(next_batch=_around_input, engine=_around_backward, wait=_around_wait))
     installed = True
 
 
+def put_in() -> None:
+    """For a sampled step or a stall. Other steps do not pay for these."""
+    for replacement in _replacements:
+        replacement.put_in()
+
+
+def take_out() -> None:
+    for replacement in _replacements:
+        replacement.take_out()
+
+
 def begin(sampled: Timeline) -> None:
-    """There can be a collective for each layer, so their wrapper is in place only for sampled steps."""
     global timeline
     timeline = sampled
-    if _waits:
-        _waits.put_in()
+    put_in()
 
 
 def end() -> Timeline | None:
     global timeline
     ended, timeline = timeline, None
-    if ended and _waits:
-        _waits.take_out()
+    if ended:
+        take_out()
     return ended
 
 
@@ -115,13 +130,13 @@ def _around_backward(original: Wrapped) -> Wrapped:
             return original(outputs, *args, **kwargs)
         left = sampled.enter(BACKWARD)
         trains = kwargs.get("accumulate_grad")
-        hook = _mark_end_of_gradients(outputs, sampled) if trains else None
+        hook = _mark_end_of_gradients(outputs, sampled) if trains and outputs and in_group else None
         try:
             return original(outputs, *args, **kwargs)
         finally:
             sampled.enter(OTHER if trains and left != OPTIMIZER else left)
             if hook:
-                hook.remove()
+                hook.pop(HOOK_KEY, None)
 
     return _uncompiled(original, run_backward)
 
@@ -141,11 +156,9 @@ def _around_wait(original: Wrapped) -> Wrapped:
 
 
 @torch_private.hidden_from_dynamo
-def _mark_end_of_gradients(outputs: Any, sampled: Timeline) -> Any:
+def _mark_end_of_gradients(outputs: Any, sampled: Timeline) -> dict[int, object] | None:
     """DDP and FSDP wait for their reductions in a final callback. Ours is queued before theirs."""
-    if _waits is None or not outputs or not torch_private.can_hook_backward(outputs[0]):
-        return None
-    return torch_private.before_final_callbacks(outputs[0], functools.partial(sampled.enter, WAIT))
+    return before_final_callbacks(outputs[0], functools.partial(sampled.enter, WAIT))
 
 
 @torch_private.hidden_from_dynamo

@@ -1,4 +1,4 @@
-"""Choose the steps to split into phases: about two a second, and the same ones on every rank."""
+"""Choose the steps to split into phases: one or two a second, and the same ones on every rank."""
 
 import math
 from collections import deque
@@ -12,7 +12,7 @@ from gpuprof_agent.steps import NEVER, Steps
 from gpuprof_protos.vitals import MOST_SAMPLES, OTHER
 
 # Samples are from one to two times this far apart.
-_SPACING_SECONDS = 0.35
+_SPACING_SECONDS = 0.55
 _HIGHEST_LEVEL = 24
 
 
@@ -30,7 +30,7 @@ class Sampler:
 
     def follow_step_time(self, typical_seconds: float) -> None:
         """From the heartbeat. If steps have become longer, the planned sample may be too far off."""
-        level = _level_for(typical_seconds)
+        level = level_for(typical_seconds)
         if self._level is not None and level < self._level and probes.timeline is None:
             self._steps.due = 0
         self._level = level
@@ -54,7 +54,7 @@ class Sampler:
         if ended or self._next_step != number + 1:
             level = self._level
             if level is None:
-                level = _level_for(steps.ended_at(count) - steps.ended_at(count - 1)) if count > 1 else 0
+                level = level_for(steps.ended_at(count) - steps.ended_at(count - 1)) if count > 1 else 0
             self._next_step = next_sampled_step(number, level)
         steps.due = count + max(1, self._next_step - number - 1)
         # A profiled step is not a fair sample, and our wrappers have no place in its trace.
@@ -64,7 +64,7 @@ class Sampler:
             probes.begin(Timeline(count))
 
 
-def _level_for(step_seconds: float) -> int:
+def level_for(step_seconds: float) -> int:
     return min(max(math.ceil(math.log2(_SPACING_SECONDS / max(step_seconds, 1e-9))), 0), _HIGHEST_LEVEL)
 
 

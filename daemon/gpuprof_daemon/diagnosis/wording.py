@@ -3,7 +3,7 @@
 from gpuprof_protos.vitals import BACKWARD, FORWARD, GC, INPUT, OPTIMIZER, OTHER, WAIT
 
 PHASE_NAMES = {
-    INPUT: "waiting for input",
+    INPUT: "getting input",
     FORWARD: "the forward pass",
     BACKWARD: "the backward pass",
     WAIT: "waiting for other ranks",

@@ -1,0 +1,70 @@
+"""torch's private API for phases. A release that lacks a part of it loses only that phase."""
+
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+HOOK_KEY = -1
+
+_torch: Any = torch
+_queue_callback = _torch.autograd.Variable._execution_engine.queue_callback
+
+
+class Replacement:
+    """A function's stand-in, which leaves alone whatever another tool has put there since."""
+
+    def __init__(self, owner: object, name: str, wrap: Wrap) -> None:
+        self._owner, self._name = owner, name
+        self._names = vars(owner)
+        self._original = self._names[name]
+        self._wrapper = wrap(getattr(owner, name))
+
+    def put_in(self) -> None:
+        if self._names[self._name] is self._original:
+            setattr(self._owner, self._name, self._wrapper)
+
+    def take_out(self) -> None:
+        if self._names[self._name] is self._wrapper:
+            setattr(self._owner, self._name, self._original)
+
+
+def replacements(*, next_batch: Wrap, engine: Wrap, wait: Wrap) -> list[Replacement]:
+    places = (
+        (_torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", next_batch),
+        (_torch.autograd, "_engine_run_backward", engine),
+        (getattr(getattr(_torch._C, "_distributed_c10d", None), "Work", object), "wait", wait),
+    )
+    return [Replacement(owner, name, wrap) for owner, name, wrap in places if name in vars(owner)]
+
+
+def wrap_ddp_start(wrap: Wrap) -> None:
+    """For good, because torch.compile guards on it and would compile again after each change."""
+    ddp = _torch.nn.parallel.DistributedDataParallel
+    if hasattr(ddp, "_pre_forward"):
+        ddp._pre_forward = wrap(ddp._pre_forward)
+
+
+def before_final_callbacks(output: Any, callback: Callable[[], object]) -> dict[int, object] | None:
+    """Have the next backward pass from `output` call it. Removing HOOK_KEY from the result undoes that.
+
+    `register_hook` does the same at several times the cost.
+    """
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    if (
+        type(output) is not torch.Tensor
+        or (node := output.grad_fn) is None
+        or output._backward_hooks is not None
+        or getattr(compiled, "compiled_autograd_enabled", False)  # It would take the hook into its graph.
+    ):
+        return None
+    # Called with the gradient, which becomes the default of `next`. So it gives None, and runs no Python.
+    hooks: Any = OrderedDict({HOOK_KEY: functools.partial(next, map(_queue_callback, (callback,)))})
+    output._backward_hooks = hooks
+    node._register_hook_dict(output)
+    return cast("dict[int, object]", hooks)
