@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from gpuprof_agent import ray_worker
 from gpuprof_agent.cuda_recorder import attached_profiler
 from gpuprof_protos import __version__, nsys, places
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, valid_unicode
@@ -20,14 +21,27 @@ _ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 def discover(job_name: str, started_at: float) -> Identity:
-    grouped = has_process_group()
+    grouped, ray_job = has_process_group(), ray_worker.job_id()
     if grouped:
         rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    elif ray_job and "RANK" not in os.environ:
+        rank = ray_worker.take_rank(os.environ.get("GPUPROF_JOB") or job_name)
+        world_size = rank + 1
     else:
         rank = _number(_RANK_VARIABLES) or 0
         world_size = max(_number(_SIZE_VARIABLES) or 1, rank + 1)
-    launch_id = _launch_id(world_size)
-    job_id = os.environ.get("GPUPROF_JOB") or job_name or _text(_JOB_VARIABLES) or f"{_script()}-{launch_id}"
+    launch_id = (
+        _launch_id(world_size)
+        if grouped and "MASTER_PORT" in os.environ
+        else ray_job or _launch_id(world_size)
+    )
+    job_id = (
+        os.environ.get("GPUPROF_JOB")
+        or job_name
+        or ray_job
+        or _text(_JOB_VARIABLES)
+        or f"{_script()}-{launch_id}"
+    )
     under_our_nsys = nsys.launch_from_environment()
     return Identity(
         job_id=valid_unicode(job_id)[:MAX_JOB_ID_LENGTH],

@@ -13,6 +13,9 @@ from gpuprof_protos import places
 from gpuprof_protos.errors import FormatError, describe
 from gpuprof_protos.page_files import list_pages
 
+# So that one user cannot keep the system daemon busy.
+_MOST_PAGES = 1024
+
 
 @dataclass
 class Scan:
@@ -54,7 +57,9 @@ def scan(runtime_dirs: Iterable[Path], *, with_vitals: bool = False) -> Scan:
         except OSError as error:
             found.warnings.append(f"cannot read {directory}: {describe(error)}")
             continue
-        for path in pages:
+        if len(pages) > _MOST_PAGES:
+            found.warnings.append(f"{directory} has {len(pages)} pages, and only {_MOST_PAGES} are read")
+        for path in pages[:_MOST_PAGES]:
             _add(path, found, with_vitals)
     _tell_namesakes_apart(found.ranks)
     found.ranks.sort(key=lambda view: (view.job_id, view.identity.rank))
@@ -68,7 +73,7 @@ def dead_peers(live: list[RankView]) -> list[RankView]:
         return view.identity.job_id, view.identity.launch_id, view.identity.attempt
 
     dead = {}
-    for path in list_pages(live[0].path.parent):
+    for path in list_pages(live[0].path.parent)[:_MOST_PAGES]:
         with contextlib.suppress(OSError, FormatError):
             view = read_page(path, even_if_dead=True, with_vitals=True)
             if view and view.pid is None and launch(view) == launch(live[0]):

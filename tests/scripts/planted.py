@@ -32,6 +32,7 @@ parser.add_argument("--by-hand", action="store_true", help="reduce gradients wit
 parser.add_argument("--home", type=Path, default=Path())
 plan = parser.parse_args()
 USUAL_SHARES = {"input": 0.1, "forward": 0.3, "backward": 0.5}
+HEAP = []
 step, rank, onset = 0, 0, None
 
 
@@ -90,7 +91,7 @@ def wait_for_ever():
     threading.Event().wait()
 
 
-def collect_garbage(kept):
+def collect_garbage():
     began = time.perf_counter()
     while time.perf_counter() - began < plan.size * plan.step:
         gc.collect()
@@ -121,7 +122,7 @@ def train():
     model = bare if plan.by_hand else nn.parallel.DistributedDataParallel(bare)
     optimizer = torch.optim.AdamW(model.parameters())
     batches, choices = iter(DataLoader(Batches(), batch_size=None)), random.Random(plan.seed)
-    kept = [[] for _ in range(100_000 * (plan.fault == "gc"))]
+    HEAP.extend([] for _ in range(30_000 * (plan.fault == "gc")))
     while not (plan.home / "stop").exists():
         step += 1
         if onset is None and (plan.home / "onset").exists():
@@ -132,7 +133,7 @@ def train():
             "gil": hold_the_gil,
             "blocked": wait_for_ever,
             "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
-            "gc": lambda: collect_garbage(kept),
+            "gc": collect_garbage,
         }.items():
             if is_faulty(fault):
                 act()
@@ -149,6 +150,9 @@ def train():
 
 
 gc.freeze()
+print("ready", flush=True)
+while (plan.home / "hold").exists():
+    time.sleep(0.05)
 for rank in range(plan.ranks):
     if os.fork() == 0:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan.ranks), LOCAL_WORLD_SIZE=str(plan.ranks))

@@ -1,5 +1,6 @@
 """Things that a test may lack. It then skips, except in CI, where it fails."""
 
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -27,3 +28,7 @@ def shared_file(relative):
     path = Path(os.environ.get("GPUPROF_TEST_DATA", ROOT.parent / "shared")) / relative
     need(path.exists(), f"needs {relative} under GPUPROF_TEST_DATA")
     return path
+
+
+def module(name):
+    need(importlib.util.find_spec(name), f"needs the package {name}")

@@ -23,6 +23,7 @@ _WARM_UP_STEPS = 5
 _LATE_SHARE_OF_STEP, _LATE_SECONDS = 0.10, 0.002
 # Shares of the sampled steps. Checkpoints and evaluations stay below the lower one.
 _NEARLY_ALWAYS, _OFTEN = 0.75, 0.4
+_LEAST_COST = 0.08
 _GC_SHARE, _FEWEST_COLLECTIONS = 0.10, 3
 
 Phases = tuple[float, ...]
@@ -34,6 +35,13 @@ class _Step:
     phases: dict[int, Phases]
     lateness: dict[int, float]
     late: list[int]
+
+    @property
+    def worst(self) -> int:
+        return max(self.late, key=self.lateness.__getitem__)
+
+    def worst_phase(self) -> int:
+        return _most_grown(self.phases[self.worst], self.usual())
 
     def usual(self) -> list[float]:
         """Each phase as the ranks that were not late had it."""
@@ -58,11 +66,13 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
     late_counts = Counter(rank for step in steps for rank in step.late)
     late_steps = [step for step in steps if step.late]
     culprits = sorted(rank for rank, count in late_counts.items() if count >= _NEARLY_ALWAYS * len(steps))
-    if not culprits and len(late_steps) < max(_OFTEN * len(steps), FEWEST_SAMPLES - 1):
-        return Comparison(len(steps), _collects_garbage(spans, steps))
-    ((most_often, count),) = late_counts.most_common(1)
-    if not culprits and count >= 0.9 * len(late_steps) and len(late_counts) <= 2:
-        culprits = [most_often]
+    if not culprits:
+        late_steps = _late_for_one_reason(steps)
+        if not late_steps:
+            return Comparison(len(steps), _collects_garbage(spans, steps))
+        late_counts = Counter(step.worst for step in late_steps)
+        ((most_often, count),) = late_counts.most_common(1)
+        culprits = [most_often] if count == len(late_steps) else []
     if culprits:
         late_steps = [step for step in steps if not set(culprits).isdisjoint(step.late)]
     delays = {rank: _per_step(recent, "cpu_delay_seconds") for rank, recent in spans.items()}
@@ -99,6 +109,21 @@ def _judge(phases: dict[int, Phases]) -> _Step:
     return _Step(seconds, phases, lateness, [rank for rank, late in lateness.items() if late > limit])
 
 
+def _late_for_one_reason(steps: list[_Step]) -> list[_Step]:
+    """Noise makes ranks late in any phase, and a fault that has just begun fills only the newer half."""
+    reasons = [step.worst_phase() if step.late else None for step in steps]
+    counts = Counter(reason for reason in reasons if reason is not None)
+    if not counts:
+        return []
+    ((phase, count),) = counts.most_common(1)
+    halves = (reasons[: len(steps) // 2], reasons[len(steps) // 2 :])
+    if count < max(_OFTEN * len(steps), FEWEST_SAMPLES - 1) or min(half.count(phase) for half in halves) < 2:
+        return []
+    late_steps = [step for step, reason in zip(steps, reasons, strict=True) if reason == phase]
+    lateness = statistics.median(step.lateness[step.worst] / step.seconds for step in late_steps)
+    return late_steps if lateness * count / len(steps) >= _LEAST_COST else []
+
+
 def _recent_spans(rank: RankState, captured: Captured) -> list[Span]:
     spans = captured.spans_outside(rank)[-_WINDOW_SAMPLES:]
     return [span for span in spans if span.first_step > _WARM_UP_STEPS]
@@ -114,9 +139,7 @@ def _explain(ranks: list[int], steps: list[_Step], late_steps: list[_Step], *, r
     worst = [max(chosen.intersection(step.late), key=step.lateness.__getitem__) for step in late_steps]
     theirs = _medians([step.phases[rank] for step, rank in zip(late_steps, worst, strict=True)])
     usual = _medians([step.usual() for step in late_steps])
-    phase = max(
-        (each for each in range(len(PHASES)) if each != WAIT), key=lambda each: theirs[each] - usual[each]
-    )
+    phase = _most_grown(theirs, usual)
     name, cause = name_and_cause(phase, uses_data_loader=theirs[INPUT] > 0)
     lateness = statistics.median(step.lateness[rank] for step, rank in zip(late_steps, worst, strict=True))
     cost = lateness * len(late_steps) / len(steps)
@@ -177,6 +200,10 @@ def _collects_garbage(spans: dict[int, list[Span]], steps: list[_Step]) -> list[
     )
     evidence = [f"rank {rank} spends {percent(shares[rank])} of its time collecting" for rank in ranks[:4]]
     return [LiveFinding("straggler", ranks, "gc", summary, evidence, "", cost, PHASES[GC], rotates)]
+
+
+def _most_grown(theirs: Sequence[float], usual: Sequence[float]) -> int:
+    return max(set(range(len(PHASES))) - {WAIT}, key=lambda phase: theirs[phase] - usual[phase])
 
 
 def _medians(rows: Sequence[Sequence[float]]) -> list[float]:
