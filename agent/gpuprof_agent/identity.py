@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from gpuprof_agent import ray_worker
 from gpuprof_agent.cuda_recorder import attached_profiler
 from gpuprof_protos import __version__, nsys, places
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, valid_unicode
@@ -15,18 +16,32 @@ from gpuprof_protos.page import Identity
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 def discover(job_name: str, started_at: float) -> Identity:
-    grouped = has_process_group()
+    grouped, ray_job = has_process_group(), ray_worker.job_id()
     if grouped:
         rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    elif ray_job and "RANK" not in os.environ:
+        rank = ray_worker.take_rank(os.environ.get("GPUPROF_JOB") or job_name)
+        world_size = rank + 1
     else:
         rank = _number(_RANK_VARIABLES) or 0
         world_size = max(_number(_SIZE_VARIABLES) or 1, rank + 1)
-    launch_id = _launch_id(world_size)
-    job_id = os.environ.get("GPUPROF_JOB") or job_name or _text(_JOB_VARIABLES) or f"{_script()}-{launch_id}"
+    launch_id = (
+        _launch_id(world_size)
+        if grouped and "MASTER_PORT" in os.environ
+        else ray_job or _launch_id(world_size)
+    )
+    job_id = (
+        os.environ.get("GPUPROF_JOB")
+        or job_name
+        or ray_job
+        or _text(_JOB_VARIABLES)
+        or f"{_script()}-{launch_id}"
+    )
     under_our_nsys = nsys.launch_from_environment()
     return Identity(
         job_id=valid_unicode(job_id)[:MAX_JOB_ID_LENGTH],
@@ -44,6 +59,7 @@ def discover(job_name: str, started_at: float) -> Identity:
         profiler=attached_profiler(),
         nsys_session=valid_unicode(os.environ.get(nsys.SESSION_VARIABLE, ""))[:MAX_JOB_ID_LENGTH],
         nsys_reports="" if under_our_nsys is None else "deferred" if under_our_nsys.deferred else "sync",
+        local_size=_number(_LOCAL_SIZE_VARIABLES) or 0,
     )
 
 

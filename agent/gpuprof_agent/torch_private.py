@@ -1,5 +1,6 @@
-"""Every use of torch's private API, with a probe wherever releases from 2.4 on differ."""
+"""torch's private API for steps and profiling, with a probe wherever releases from 2.4 on differ."""
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -63,6 +64,25 @@ def after_process_group_init(callback: Callable[[], object]) -> None:
     c10d._update_default_pg = update_default_group
 
 
+def before_rendezvous(callback: Callable[[], object]) -> None:
+    c10d = getattr(torch.distributed, "distributed_c10d", None)
+    if c10d is None or not hasattr(c10d, "rendezvous"):
+        return
+    original = c10d.rendezvous
+
+    @functools.wraps(original)
+    def rendezvous(*args: object, **kwargs: object) -> object:
+        callback()
+        return original(*args, **kwargs)
+
+    c10d.rendezvous = rendezvous
+
+
+def process_group_names() -> list[str]:
+    world = getattr(getattr(torch.distributed, "distributed_c10d", None), "_world", None)
+    return list(map(str, list(getattr(world, "pg_names", {}).values())))
+
+
 def process_group_details() -> dict[str, Any]:
     """The optional parts of a trace's `distributedInfo`."""
     c10d = _torch.distributed.distributed_c10d
@@ -89,6 +109,17 @@ def unfinished_gloo_operations() -> list[int]:
 def _gloo_flight_record(*, entries: bool) -> dict[str, Any]:
     dump = getattr(getattr(_torch._C, "_distributed_c10d", None), "_dump_fr_trace", None)
     return dict(pickle.loads(dump(entries, False, False))) if dump else {}
+
+
+def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:
+    """By backend. Stack traces are left out, because the first dump of them takes seconds."""
+    if not process_group_names():
+        return {}
+    records = {"gloo": _gloo_flight_record(entries=entries)}
+    if dump := getattr(_torch._C._distributed_c10d, "_dump_nccl_trace", None):
+        with contextlib.suppress(TypeError):  # Older releases take no arguments, and always dump all.
+            records["nccl"] = pickle.loads(dump(entries, False, False))
+    return records
 
 
 def in_backward_pass() -> bool:
