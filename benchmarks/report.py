@@ -26,7 +26,8 @@ MEASURE = """
 import json, os, subprocess, sys, time
 began = time.perf_counter()
 _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stderr=subprocess.DEVNULL).pid, 0)
-print(json.dumps([usage.ru_utime + usage.ru_stime, time.perf_counter() - began, usage.ru_maxrss]), file=sys.stderr)
+figures = [usage.ru_utime + usage.ru_stime, time.perf_counter() - began, usage.ru_maxrss]
+print(json.dumps(figures), file=sys.stderr)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -65,7 +66,7 @@ def _beside_hta(directory: Path, text: bytes) -> Iterator[Figure]:
         100 * seconds / theirs.cpu_seconds,
         "%",
         5,
-        f"{seconds:.3g} s against {theirs.cpu_seconds:.3g} s, {theirs.cpu_seconds / seconds:.3g} times faster",
+        f"{seconds:.3g} s against {theirs.cpu_seconds:.3g} s, or 1/{theirs.cpu_seconds / seconds:.3g}",
     )
     cores = max(each.cpu_seconds / each.wall_seconds for each in ours)
     yield Figure("cores that it kept busy", cores, "", None, f"of {len(os.sched_getaffinity(0))}")

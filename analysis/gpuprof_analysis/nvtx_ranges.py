@@ -12,6 +12,7 @@ from gpuprof_analysis.summary import NamedRange, Step, Union
 # Ours, or a bare number, as benchmark loops often name their steps.
 _STEP_NAME = re.compile(r"(?:ProfilerStep#)?([0-9]{1,18})")
 _THREAD_BITS = 24
+_LONG_AGO = -(2**62)
 
 
 def step_number(name: str) -> int | None:
@@ -27,13 +28,13 @@ class _Step:
     end: int
     covered_ns: int = 0
     gpu_ns: int = 0
-    gpu_end: int | None = None
+    gpu_end: int = _LONG_AGO
 
 
 class StepIndex:
     def __init__(self, steps: Iterable[tuple[int, int, int, int]]) -> None:
         """From (number, thread, start, end)."""
-        self._launched_earlier_end: int | None = None
+        self._launched_earlier_end = _LONG_AGO
         self._by_process: dict[int, list[_Step]] = defaultdict(list)
         for step in sorted((_Step(*step) for step in steps), key=lambda step: step.start):
             self._by_process[step.thread >> _THREAD_BITS].append(step)
@@ -51,10 +52,10 @@ class StepIndex:
             step = self._by_process[process][index - 1]
             if launched_at < step.end:
                 step.gpu_ns += end - start
-                if step.gpu_end is None or end > step.gpu_end:
+                if end > step.gpu_end:
                     step.gpu_end = end
-        elif self._launched_earlier_end is None or end > self._launched_earlier_end:
-            self._launched_earlier_end = end
+        elif process in self._starts:
+            self._launched_earlier_end = max(self._launched_earlier_end, end)
 
     def gpu_edges(self) -> list[int]:
         """When the GPU began the first step and ended each. Nothing if processes share the export."""
@@ -62,7 +63,7 @@ class StepIndex:
             return []
         (steps,) = self._by_process.values()
         ends = [self._launched_earlier_end, *(step.gpu_end for step in steps)]
-        return list(itertools.accumulate((-(2**62) if end is None else end for end in ends), max))
+        return list(itertools.accumulate(ends, max))
 
     def overlapping(self, thread: int, start: int, end: int) -> list[_Step]:
         starts = self._starts.get(thread >> _THREAD_BITS, [])

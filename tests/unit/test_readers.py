@@ -5,12 +5,15 @@ import json
 import shutil
 import sqlite3
 import subprocess
+from dataclasses import replace
 
 import pytest
 
+from gpuprof_analysis import readers
+from gpuprof_analysis.ranks.report import build_report
 from gpuprof_analysis.summary import NamedRange, Step
 from gpuprof_client import cuda_devices, timing
-from gpuprof_client.profiles import summarize_file, summarize_path
+from gpuprof_client.profiles import summarize_file
 from gpuprof_protos.errors import GpuprofError
 from tests.support import needs
 from tests.support.nsys_exports import write_export
@@ -72,7 +75,13 @@ def test_steps_get_the_kernels_launched_in_them_from_any_thread_of_their_process
 
     summary = summarize_file(path)
 
-    assert summary.steps == [Step(5, 0.999, 0.299, 1.0), Step(6, 1.0, 0.8, 2.0)]
+    steps = [replace(step, breakdown=None) for step in summary.steps]
+    assert steps == [Step(5, 0.999, 0.299, 1.0), Step(6, 1.0, 0.8, 2.0)]
+    times = [step.breakdown for step in summary.steps]
+    assert [(t.span_us, t.compute_us, t.comm_us, t.exposed_comm_us) for t in times] == [
+        (1.0, 1.0, 0.5, 0),
+        (1.5, 0, 1.5, 1.5),
+    ]
     assert summary.ranges[:2] == [NamedRange("epoch", 1, 3.0, 2.1), NamedRange("forward", 1, 0.5, 0.4)]
     assert (summary.span_us, summary.busy_us, summary.idle_us) == (8.0, 3.0, 5.0)
     assert (summary.compute_us, summary.comm_us, summary.exposed_comm_us, summary.overlap_pct) == (
@@ -81,6 +90,32 @@ def test_steps_get_the_kernels_launched_in_them_from_any_thread_of_their_process
         1.5,
         25,
     )
+
+
+def test_exports_of_several_ranks_name_the_straggler(tmp_path):
+    summaries, steps, millisecond = [], range(6), 10**6
+    for rank, compute in enumerate((4, 8, 4)):
+        kernels = []
+        for step in steps:
+            begin, arrival = step * 10 * millisecond, (step * 10 + compute) * millisecond
+            end = begin + 9 * millisecond + step**2 * 20_000
+            kernels += [(begin + 100, arrival, 2 * step, 7, 0), (arrival, end, 2 * step + 1, 7, 1)]
+        path = write_export(
+            tmp_path / f"{rank}.sqlite",
+            names=["gemm", "ncclKernel_AllReduce_RING"],
+            kernels=kernels,
+            launches=[(index // 2 * 10 * millisecond + 1, index, 7, 1) for index in range(len(kernels))],
+            ranges=[
+                (n * 10 * millisecond, (n + 1) * 10 * millisecond, f"ProfilerStep#{n}", 7) for n in steps
+            ],
+        )
+        summaries.append(readers.summarize(path))
+        summaries[-1].figures.rank = rank
+
+    (finding,) = build_report(summaries).findings
+
+    assert (finding.kind, finding.ranks, finding.cause) == ("straggler", [1], "compute")
+    assert finding.seconds_per_step == pytest.approx(0.004)
 
 
 OLD_LOG = """the program's own output, with a Name and 50% in it
@@ -121,7 +156,11 @@ def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path):
     (tmp_path / "bad.csv").write_text(CSV_LOG.replace("0.9", "n/a"))
     (tmp_path / "empty.nsys-rep").touch()
     (tmp_path / "folder").mkdir()
-    causes = {"other.sqlite": "not an export", "cut.sqlite": "cut short", "notes.txt": "not an nsys export"}
+    causes = {
+        "other.sqlite": "not an export",
+        "cut.sqlite": "cut short",
+        "notes.txt": "not a trace, an nsys export",
+    }
     causes |= {
         "bad.csv": "line 4",
         "empty.nsys-rep": "still be writing",
@@ -131,7 +170,7 @@ def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path):
 
     for name, cause in causes.items():
         with pytest.raises(GpuprofError, match=cause):
-            summarize_path(tmp_path / name)
+            summarize_file(tmp_path / name)
 
 
 def test_bench_uses_nvprof_only_where_it_can_work(tmp_path, monkeypatch):

@@ -71,17 +71,17 @@ class _Group:
         delays = [theirs - own for theirs, own in zip(usual, self._waits[worst], strict=True)]
         mean = statistics.fmean(delays)
         # Waiting that compute covers costs nothing.
-        cost = min(mean, self._exposed_us(peers))
+        cost = min(mean, self._exposed_us(peers) - self._exposed_us([worst]))
         late_steps = sum(_STEADY[self._basis].passed(delay, self._step_us) for delay in delays)
         is_steady = late_steps >= _MOST_STEPS * len(delays)
-        stands_out = mean >= statistics.fmean(usual) * 2 / 3
+        stands_out = late_steps > 1 and mean >= statistics.fmean(usual) * 2 / 3
         caused_us = sum(recording.waiting[culprit].caused_ns for culprit in culprits) / 1000 / len(delays)
         bar = (_STEADY if is_steady else _UNSTEADY)[self._basis]
         if not (bar.passed(cost, self._step_us) and (is_steady or stands_out) and caused_us >= mean / 2):
             return None
 
         ranks = sorted(map(recording.rank, culprits))
-        why = explain(recording, worst, peers, mean)
+        why = explain(recording, worst, peers, cost)
         subject = "it" if len(ranks) == 1 else f"rank {recording.rank(worst)}"
         waiting = recording.waiting[worst]
         evidence = [
@@ -91,7 +91,7 @@ class _Group:
             f"the others waited {microseconds(statistics.fmean(usual))}",
         ]
         if cost < 0.9 * mean:
-            evidence[0] += f", but compute covered all except {microseconds(cost)} of that"
+            evidence[0] += f", of which all but {microseconds(cost)} overlapped other work"
         evidence += why.evidence
         if len(delays) == 1:
             evidence.append("the traces are too short to say whether this repeats")

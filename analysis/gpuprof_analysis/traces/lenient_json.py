@@ -21,10 +21,11 @@ _LITERAL = re.compile(_NUMBER + rb"|true|false|null")
 _NUMBERS = re.compile(rb"(?:" + _NUMBER + rb"\s*,\s*){1,1000}")
 _BARE = re.compile(rb'[^\s,:\[\]{}"\x00]+')
 _EVENT_KEYS = rb"(?:ph|cat|name|pid|tid|ts|dur|args|id|s|bp)"
-# Each matches a closing quote. The last two are for names, which can themselves hold JSON.
+_AFTER_OBJECT = rb'\s*(?:[\]}]|,?\s*\Z|,\s*(?:[-0-9"{}\[\]]|true|false|null))'
+# Each matches a closing quote. The last is for broken names, which can themselves hold JSON.
 _ENDS_KEY = re.compile(rb'"(?=\s*:)')
 _ENDS_ITEM = re.compile(rb'"(?=\s*[,\]])')
-_ENDS_VALUE = re.compile(rb'"(?=\s*(?:,\s*"' + _BODY + rb'"\s*:|,?\s*\}\s*(?:[,\]}]|\Z)))')
+_ENDS_VALUE = re.compile(rb'"(?=\s*(?:,\s*"' + _BODY + rb'"\s*:|,?\s*\}' + _AFTER_OBJECT + rb"))")
 _ENDS_NAME = re.compile(rb'"(?=\s*(?:,\s*"' + _EVENT_KEYS + rb'"\s*:|\}\s*(?:,\s*\{\s*"|\]|\Z)))')
 
 
