@@ -38,7 +38,8 @@ def test_perfetto_finds_every_kernel_of_every_rank_and_no_flow_between_ranks(mac
     done = machine.ctl("merge", *map(real_traces.folder, jobs), "crossing.json", "-o", "all.json.gz")
 
     assert done.code == 0, done.stderr
-    owned = """with owned as (select slice.id, category, substr(process.name, 1, instr(process.name, ':')) as owner
+    owned = """with owned as (select slice.id, category,
+               substr(process.name, 1, instr(process.name, ':')) as owner
                from slice join thread_track on track_id = thread_track.id join thread using (utid)
                join process using (upid))"""
     kernels, flows = perfetto(

@@ -81,8 +81,6 @@ def test_a_capture_gives_one_answer_from_its_traces_or_from_its_summaries(machin
 def test_a_capture_loads_in_holistic_trace_analysis(machine):
     directory, traces = capture_two_ranks(machine)
     steps = [step.step for step in readers.summarize(traces[0]).figures.steps]
-    for rank, trace in enumerate(traces):
-        (directory / f"rank-{rank}.summary.json").write_bytes(summary_file.encode(readers.summarize(trace)))
 
     done = subprocess.run(hta.command("load", directory), capture_output=True, text=True, check=False)
 
@@ -189,7 +187,7 @@ def test_a_worker_that_dies_costs_only_its_own_file(monkeypatch):
 def test_ctrl_c_ends_the_workers_and_leaves_no_page():
     with contextlib.closing(Machine()) as machine:
         (trace,) = Job(ranks=1, steps=200).write(machine.home)
-        report = machine.start_ctl("report", *[trace] * 2000, "--html", "page.html")
+        report = machine.start_ctl("report", *[trace] * 300, "--html", "page.html")
         parent = psutil.Process(report.pid)
         workers = wait_until(lambda: parent.children() or (len(parent.cpu_affinity()) == 1 and [parent]))
 

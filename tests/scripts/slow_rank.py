@@ -86,4 +86,5 @@ def run_rank(rank, directory, faults):
 
 if __name__ == "__main__":
     arguments = (Path(os.path.abspath(sys.argv[1])), sys.argv[2:])
+    arguments[0].mkdir(parents=True, exist_ok=True)
     torch.multiprocessing.start_processes(run_rank, arguments, RANKS, start_method="fork")

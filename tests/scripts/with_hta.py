@@ -2,11 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
 
 from hta.trace_analysis import TraceAnalysis
 
 if __name__ == "__main__":
-    analysis = TraceAnalysis(trace_dir=sys.argv[2])
+    # Left to itself, it takes every .json and .gz in a folder for a trace, a manifest too.
+    traces = Path(sys.argv[2]).glob("rank-*.pt.trace.json.gz")
+    by_rank = {int(path.name.partition(".")[0].removeprefix("rank-")): str(path) for path in traces}
+    analysis = TraceAnalysis(by_rank or None, trace_dir=sys.argv[2])
     if sys.argv[1] == "analyse":
         analysis.get_temporal_breakdown(visualize=False)
         analysis.get_comm_comp_overlap(visualize=False)

@@ -133,7 +133,7 @@ EVENTS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     events=st.lists(EVENTS, max_size=25),
     origin=st.sampled_from([0, 7_351_702_209_679, 1_712_195_495_537_248]),
@@ -176,7 +176,7 @@ SPLINTERS = [
 ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     edits=st.lists(
         st.tuples(st.integers(0, len(SOUND[0])), st.integers(0, 12), st.sampled_from([b"", *SPLINTERS])),

@@ -52,12 +52,12 @@ def _alike(one: Collective, other: Collective) -> bool:
 
 class _Pairer:
     def __init__(self, ours: list[Collective], theirs: list[Collective], on_cpu: bool) -> None:
-        self._ours, self._theirs = ours, theirs
+        self._ours, self._theirs, self._on_cpu = ours, theirs, on_cpu
         self._our_ends, self._their_ends = (
             [each.start_ns + each.duration_ns for each in side] for side in (ours, theirs)
         )
         span = abs(self._our_ends[-1] - self._our_ends[0])
-        shortest = min(statistics.median(each.duration_ns for each in side) for side in (ours, theirs))
+        shortest = min(sorted([each.duration_ns for each in side])[len(side) // 4] for side in (ours, theirs))
         # How far apart two ranks' ends may be. gloo's threads wait for a core before they can end.
         self._tolerance = max(_SLACK_NS, shortest / 10, span / len(ours) / 4 if on_cpu else 0)
         self._tolerance += _CLOCK_DRIFT * span
@@ -76,10 +76,17 @@ class _Pairer:
 
     def by_order(self, expected: int, is_sure: bool) -> Pairing | None:
         by_clock = self._shift_by_clock(expected)
+        as_recorded, spread = None, 0.0
         if partners := self._follow(by_clock, expected):
             found, spread = self._offset(partners.items())
             if is_sure or (self._agrees(found, spread, expected) and spread <= self._tolerance):
-                return Pairing(partners, expected)
+                as_recorded = Pairing(partners, expected)
+                if is_sure or spread < _SAME_CLOCK_NS:
+                    return as_recorded
+        # A clock that is off by about a step makes the wrong pairs look plausible, but far less so.
+        return self._search(by_clock, spread / 4 if as_recorded else self._tolerance) or as_recorded
+
+    def _search(self, by_clock: int, widest_spread: float) -> Pairing | None:
         likely = [*self._shift_by_step(), 0, len(self._theirs) - len(self._ours), by_clock]
         others = sorted(range(-_WIDEST_SHIFT, _WIDEST_SHIFT + 1), key=abs)
         best: tuple[float, int, int] | None = None
@@ -96,7 +103,7 @@ class _Pairer:
                     break
         if best and len(partners := self._follow(best[1], best[2])) >= _FEWEST_FOR_AN_OFFSET:
             offset, spread = self._offset(partners.items())
-            if spread <= self._tolerance:
+            if spread <= widest_spread:
                 return Pairing(partners, offset)
         return None
 
@@ -171,7 +178,10 @@ class _Pairer:
             return False
         if ours.operation in ROOTED:
             return True
-        first_end = min(self._our_ends[index], self._their_ends[other] - offset)
+        first_end, last_end = sorted((self._our_ends[index], self._their_ends[other] - offset))
+        shorter = min(ours.duration_ns, theirs.duration_ns)
+        if not self._on_cpu and last_end - first_end > 2 * self._tolerance + shorter / 4:
+            return False
         return max(ours.start_ns, theirs.start_ns - offset) <= first_end + self._tolerance
 
     def _offset(self, pairs: Iterable[tuple[int, int]]) -> tuple[int, float]:

@@ -35,6 +35,7 @@ class Role(enum.IntFlag):
     OPTIMIZER = enum.auto()
     GC = enum.auto()
     ENQUEUES = enum.auto()
+    NAMED_AS_A_STEP = enum.auto()
 
 
 STEP_NAME = re.compile(r"ProfilerStep#(\d+)")
@@ -72,7 +73,7 @@ def classify(category: str, name: str) -> tuple[Layer, Role]:
             role |= Role.COLLECTIVE
         elif role is Role.KERNEL and is_custom_allreduce(name):
             role |= Role.CUSTOM_ALLREDUCE
-        return Layer.DEVICE, role
+        return Layer.DEVICE, role | Role.NAMED_AS_A_STEP if STEP_NAME.fullmatch(name) else role
     if category != "gpu_user_annotation" and STEP_NAME.fullmatch(name):
         return Layer.STEPS, Role.NONE
     if category in _CALL_CATEGORIES:

@@ -49,7 +49,7 @@ def summarize_trace(trace: Trace, file: str) -> RankSummary:
         rank=header.distributed(trace.header, "rank"),
         world_size=header.distributed(trace.header, "world_size"),
         host=header.host_name(trace.header),
-        profiler_steps=len(trace.steps.starts),
+        profiler_steps=len(trace.steps.starts) + int(trace.having(trace.device, Role.NAMED_AS_A_STEP).sum()),
         problems=trace.problems,
     )
     launches = device.find_launches(trace)

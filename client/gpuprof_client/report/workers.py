@@ -78,10 +78,14 @@ def _read_in_processes(
 
     def start_worker() -> None:
         ours, theirs = context.Pipe()
-        processes.append(
-            context.Process(target=_work, args=(read, paths, theirs, [ours, *busy]), daemon=True)
-        )
-        processes[-1].start()
+        process = context.Process(target=_work, args=(read, paths, theirs, [ours, *busy]), daemon=True)
+        # Python drops a KeyboardInterrupt that is raised in a fork hook. The worker keeps the signal blocked.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            process.start()
+            processes.append(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
         hand_out(ours)
 
@@ -117,7 +121,6 @@ def _read_in_processes(
 
 
 def _work(read: Read[Result], paths: Sequence[Path], parent: Connection, inherited: list[Connection]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     for connection in inherited:  # Or we would not notice the parent's death.
         connection.close()
     due = time.monotonic() + _REPORT_SECONDS
