@@ -72,7 +72,7 @@ def diff(before: Sequence[RankSummary], after: Sequence[RankSummary]) -> Differe
 
     def step_us(side: Sequence[RankSummary]) -> float:
         return statistics.median(
-            (summary.step_us or 0) if timed else summary.figures.kernel_time_us / summary.step_count
+            (summary.step_us or 0) if timed else summary.per_step(summary.figures.kernel_time_us)
             for summary in side
         )
 
@@ -146,7 +146,7 @@ def _changes(
 
 
 def _breakdown(summary: RankSummary) -> Iterable[tuple[str, float, None]]:
-    if times := summary.figures.breakdown:
+    if times := summary.times:
         yield "compute", times.compute_us, None
         yield "communication", times.comm_us, None
         yield "exposed communication", times.exposed_comm_us, None

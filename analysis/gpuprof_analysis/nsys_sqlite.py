@@ -100,8 +100,9 @@ def steps_and_kernel_count(path: Path) -> tuple[list[int], int]:
 def summarize(path: Path) -> RankSummary:
     figures = Summary(str(path), "nsys")
     with _open(path) as export:
-        edges = _add_steps_and_ranges(export, figures)
         totals, names = _add_up(export)
+        in_steps = Totals()
+        edges = _add_steps_and_ranges(export, figures, names, in_steps)
         totals.fill(figures)
         _add_timeline(export, figures, names, edges)
         if not figures.kernel_count:
@@ -111,7 +112,8 @@ def summarize(path: Path) -> RankSummary:
     return RankSummary(
         figures,
         origin_ns=origin if isinstance(origin, int) else 0,
-        kernels=totals.kernels(),
+        in_steps=Breakdown.total([step.breakdown for step in figures.steps if step.breakdown]),
+        kernels=in_steps.kernels() or totals.kernels(),
         ranges=figures.ranges,
         channels=channels,
     )
@@ -179,7 +181,9 @@ def _channels(export: _Export, names: dict[int, str], steps: list[int], edges: l
     return list(channels.values()) if len(processes) == 1 else []
 
 
-def _add_steps_and_ranges(export: _Export, summary: Summary) -> list[int]:
+def _add_steps_and_ranges(
+    export: _Export, summary: Summary, names: dict[int, str], in_steps: Totals
+) -> list[int]:
     """Returns the steps' edges on the GPU."""
     index = nvtx_ranges.StepIndex(
         (number, thread, start, end)
@@ -196,11 +200,13 @@ def _add_steps_and_ranges(export: _Export, summary: Summary) -> list[int]:
                 where correlationId is not null and globalTid is not null"""
         )
         for table in export.device_tables:
-            for launch in export.rows(
-                f"""select globalPid, launches.start, work.start, work.end from {table} as work
+            name = "demangledName" if table == _KERNELS else "null"
+            for process, launched_at, start, end, name_id in export.rows(
+                f"""select globalPid, launches.start, work.start, work.end, {name} from {table} as work
                     cross join launches on process = globalPid >> 24 and id = correlationId"""
             ):
-                index.add_launch(*launch)
+                if index.add_launch(process, launched_at, start, end) and name_id is not None:
+                    in_steps.add_kernel(names[name_id], 1, end - start)
     others = (
         each
         for each in export.ranges("order by 3, 4, 5 desc")

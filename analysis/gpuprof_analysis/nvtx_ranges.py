@@ -45,8 +45,8 @@ class StepIndex:
     def __bool__(self) -> bool:
         return bool(self._starts)
 
-    def add_launch(self, thread: int, launched_at: int, start: int, end: int) -> None:
-        """By process, not thread: backward kernels are launched from another."""
+    def add_launch(self, thread: int, launched_at: int, start: int, end: int) -> bool:
+        """Whether it is a step's. By process, not thread: backward kernels are launched from another."""
         process = thread >> _THREAD_BITS
         if index := bisect.bisect(self._starts.get(process, ()), launched_at):
             step = self._by_process[process][index - 1]
@@ -54,8 +54,10 @@ class StepIndex:
                 step.gpu_ns += end - start
                 if end > step.gpu_end:
                     step.gpu_end = end
+                return True
         elif process in self._starts:
             self._launched_earlier_end = max(self._launched_earlier_end, end)
+        return False
 
     def gpu_edges(self) -> list[int]:
         """When the GPU began the first step and ended each. Nothing if processes share the export."""

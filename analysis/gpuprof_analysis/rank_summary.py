@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from gpuprof_analysis.summary import Kernel, NamedRange, Operator, Summary
+from gpuprof_analysis.summary import Breakdown, Kernel, NamedRange, Operator, Summary
 
 
 class Collective(msgspec.Struct, array_like=True, gc=False):
@@ -38,8 +38,10 @@ class RankSummary:
     figures: Summary
     origin_ns: int = 0
     """When the trace begins, on its host's wall clock. Collectives and activities count from here."""
+    in_steps: Breakdown | None = None
+    """Summed over the steps, and so without what was recorded before and after them."""
     kernels: list[Kernel] = field(default_factory=list)
-    """Like the next three, the most costly first."""
+    """Like the next three, the most costly first, and where there are steps, only what began in them."""
     operators: list[Operator] = field(default_factory=list)
     ranges: list[NamedRange] = field(default_factory=list)
     functions: list[NamedRange] = field(default_factory=list)
@@ -49,6 +51,17 @@ class RankSummary:
     shortened: list[str] = field(default_factory=list)
     """The lists that were cut to fit a summary file."""
     capture_id: str | None = None
+
+    @property
+    def times(self) -> Breakdown | None:
+        """Over `step_count` steps."""
+        return self.in_steps or self.figures.breakdown
+
+    def per_step(self, total: float) -> float:
+        """For a total of the whole trace, which may run on before and after its steps."""
+        whole, steps = self.figures.breakdown, self.in_steps
+        share = steps.span_us / whole.span_us if whole and steps and whole.span_us > 0 else 1
+        return total * share / self.step_count
 
     @property
     def step_count(self) -> int:
@@ -65,7 +78,7 @@ class RankSummary:
 
 def shares(summary: RankSummary) -> dict[str, float]:
     """Fractions of the span, or nothing if there is none. All but `communication` add up to 1."""
-    times = summary.figures.breakdown
+    times = summary.times
     if times is None or times.span_us <= 0:
         return {}
     parts = {

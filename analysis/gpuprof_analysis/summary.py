@@ -59,6 +59,17 @@ class Breakdown:
         reasons = {reason: time / 1000 for reason, time in (idle_ns or {}).items() if time}
         return Breakdown(basis, span_us, compute_us, comm_us, exposed_us, copy_us, idle_us, overlap, reasons)
 
+    @staticmethod
+    def total(parts: "Sequence[Breakdown]") -> "Breakdown | None":
+        if not parts:
+            return None
+        times = [(p.span_us, p.idle_us, p.compute_us, p.exposed_comm_us, p.comm_us) for p in parts]
+        span, idle, compute, exposed, comm = (round(1000 * sum(each)) for each in zip(*times, strict=True))
+        reasons = Counter[str]()
+        for part in parts:
+            reasons.update({reason: round(1000 * time) for reason, time in part.idle_reasons_us.items()})
+        return Breakdown.of(parts[0].basis, (span, span - idle, compute + exposed, compute, comm), reasons)
+
 
 @dataclass(frozen=True)
 class LaunchDelay:

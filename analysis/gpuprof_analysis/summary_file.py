@@ -74,8 +74,7 @@ def decode(text: bytes) -> RankSummary:
     if not _in_range(msgspec.to_builtins(summary)):
         raise FormatError("it is damaged (a number is out of range)")
     figures = summary.figures
-    figures.top_kernels, figures.top_operators = summary.kernels[:TOP_ROWS], summary.operators[:TOP_ROWS]
-    figures.ranges = summary.ranges[:TOP_ROWS]
+    figures.top_operators, figures.ranges = summary.operators[:TOP_ROWS], summary.ranges[:TOP_ROWS]
     return summary
 
 
@@ -115,8 +114,8 @@ def _shortened(summary: RankSummary, halvings: int) -> RankSummary:
             device=text(figures.device),
             why_no_kernels=text(figures.why_no_kernels),
             problems=[short_name(problem) for problem in figures.problems[:4]],
+            top_kernels=named(figures.top_kernels[: TOP_ROWS >> max(0, halvings - 2)]),
             # These repeat the heads of the lists below.
-            top_kernels=[],
             top_operators=[],
             ranges=[],
             steps=first(figures.steps, "steps"),

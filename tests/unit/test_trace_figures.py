@@ -104,6 +104,20 @@ def test_without_a_gpu_operators_are_compute_and_gloo_is_communication(summarize
     assert summary.channels[0].collectives[0].size_bytes == 200
 
 
+def test_what_ran_outside_the_steps_is_in_the_totals_but_not_in_the_figures_per_step(summarize):
+    warm_up = [
+        complete("cpu_op", "aten::addmm", -900, 9),
+        launch(-899, 7),
+        kernel("gemm", -800, 500, correlation=7),
+    ]
+
+    plain, warmed = summarize(GPU_JOB), summarize(warm_up + GPU_JOB)
+
+    assert (plain.figures.compute_us, warmed.figures.compute_us) == (36, 536)
+    assert (warmed.kernels, warmed.operators) == (plain.kernels, plain.operators)
+    assert (warmed.times.compute_us, warmed.times.span_us) == (36, 135)
+
+
 def test_launches_without_kernels_are_not_taken_for_a_job_without_a_gpu(summarize):
     assert "launched 1 kernels" in summarize([launch(0, 1)]).figures.why_no_kernels
 

@@ -55,6 +55,19 @@ def _host_bound(rank: _Rank) -> float:
     return reasons.get("host", 0) + reasons.get("sync", 0) if rank.times.basis == GPU else 0
 
 
+def _otherwise_idle(rank: _Rank) -> float:
+    explained = sum(rank.times.idle_reasons_us.get(reason, 0) for reason in ("input", "gc", "host", "sync"))
+    return rank.times.idle_us - explained if rank.times.basis == GPU else 0
+
+
+def _idle_evidence(rank: _Rank) -> Iterator[str]:
+    queued = rank.times.idle_reasons_us.get("queued", 0)
+    if queued:
+        yield f"for {rank.per_step(queued)} of that, its next work had already been launched"
+    if queued < _otherwise_idle(rank) / 2:
+        yield "the profile does not show what the host was doing meanwhile"
+
+
 def _phase_evidence(phase: str) -> Callable[[_Rank], Iterator[str]]:
     def evidence(rank: _Rank) -> Iterator[str]:
         yield f"the host spends {rank.per_step(rank.summary.figures.phases_us.get(phase, 0))} {PHASES[phase]}"
@@ -66,13 +79,14 @@ def _host_evidence(rank: _Rank) -> Iterator[str]:
     figures = rank.summary.figures
     if figures.kernel_count:
         yield (
-            f"{counted(round(figures.kernel_count / rank.summary.step_count), 'kernel')} "
+            f"{counted(round(rank.summary.per_step(figures.kernel_count)), 'kernel')} "
             f"of {microseconds(figures.kernel_time_us / figures.kernel_count)} on average"
         )
     if figures.launch_delay:
         yield f"the median kernel starts {microseconds(figures.launch_delay.median_us)} after its launch"
-    if figures.sync_calls and (figures.idle_after_sync_us or 0) > _host_bound(rank) / 10:
-        yield f"{rank.per_step(figures.idle_after_sync_us or 0)} of that idle time follows a synchronise"
+    after_sync = rank.summary.per_step(figures.idle_after_sync_us or 0)
+    if after_sync > _host_bound(rank) / rank.summary.step_count / 10:
+        yield f"{microseconds(after_sync)} of that idle time follows a synchronise"
 
 
 def _communication_evidence(rank: _Rank) -> Iterator[str]:
@@ -86,7 +100,10 @@ def _communication_evidence(rank: _Rank) -> Iterator[str]:
 
 def _copy_evidence(rank: _Rank) -> Iterator[str]:
     figures = rank.summary.figures
-    copies, memsets = rank.per_step(figures.memcpy_time_us or 0), rank.per_step(figures.memset_time_us or 0)
+    copies, memsets = (
+        microseconds(rank.summary.per_step(time or 0))
+        for time in (figures.memcpy_time_us, figures.memset_time_us)
+    )
     yield f"copies take {copies} and memsets {memsets}"
 
 
@@ -120,6 +137,16 @@ _RULES = (
         "of the step. Profiling slows the host too, most with shapes or stacks.",
     ),
     _Rule(
+        "gpu_idle",
+        "unknown",
+        0.25,
+        _otherwise_idle,
+        "The GPU runs nothing that was recorded for {time}",
+        _idle_evidence,
+        "Look at the gaps in a timeline. Queued work waits for other streams, for other processes on the "
+        "GPU, or for CUDA graphs whose kernels were not recorded.",
+    ),
+    _Rule(
         "exposed_communication",
         "communication",
         0.2,
@@ -143,9 +170,9 @@ _RULES = (
 
 def find_bottlenecks(recording: Recording) -> list[Finding]:
     ranks = [
-        _Rank(summary, summary.figures.breakdown, _waited_us(recording, member))
+        _Rank(summary, summary.times, _waited_us(recording, member))
         for member, summary in enumerate(recording.summaries)
-        if summary.figures.breakdown and summary.figures.breakdown.span_us > 0
+        if summary.times and summary.times.span_us > 0
     ]
     found = [*(_apply(rule, ranks) for rule in _RULES), _slow_step(recording)]
     return [finding for finding in found if finding] + _no_kernels(recording)
@@ -153,9 +180,9 @@ def find_bottlenecks(recording: Recording) -> list[Finding]:
 
 def _waited_us(recording: Recording, member: int) -> float | None:
     waiting, summary = recording.waiting.get(member), recording.summaries[member]
-    if waiting is None or summary.figures.breakdown is None:
+    if waiting is None or summary.times is None:
         return None
-    return summary.figures.breakdown.comm_us * waiting.wait_ns / (waiting.wait_ns + waiting.transfer_ns or 1)
+    return summary.times.comm_us * waiting.wait_ns / (waiting.wait_ns + waiting.transfer_ns or 1)
 
 
 def _apply(rule: _Rule, ranks: list[_Rank]) -> Finding | None:

@@ -95,10 +95,12 @@ def _longer(what: str, who: str, own: float, usual: float) -> str:
 
 def _gpu_compute(summary: RankSummary) -> dict[str, float]:
     """Custom all-reduce kernels count as compute, but they are longest on the ranks that wait."""
-    times = summary.figures.breakdown
+    times = summary.times
     if times is None or times.basis != GPU:
         return {}
-    return {"": times.compute_us - (summary.figures.custom_allreduce_us or 0)}
+    return {
+        "": times.compute_us - summary.per_step(summary.figures.custom_allreduce_us or 0) * summary.step_count
+    }
 
 
 def _kernels(summary: RankSummary) -> dict[str, float]:

@@ -56,7 +56,7 @@ def mean_parts(
 
 
 def idle_reasons(summary: RankSummary) -> dict[str, float]:
-    return summary.figures.breakdown.idle_reasons_us if summary.figures.breakdown else {}
+    return summary.times.idle_reasons_us if summary.times else {}
 
 
 def median_step_us(summaries: Sequence[RankSummary]) -> float | None:

@@ -132,7 +132,10 @@ class _Group:
     def _exposed_us(self, members: list[int]) -> float:
         """Without a GPU, or with gloo beside one, waiting shows on the host."""
         return statistics.median(
-            max(summary.figures.exposed_comm_us or 0, summary.figures.phases_us.get("communication", 0))
+            max(
+                summary.times.exposed_comm_us if summary.times else 0,
+                summary.figures.phases_us.get("communication", 0),
+            )
             / summary.step_count
             for summary in map(self._recording.summaries.__getitem__, members)
         )

@@ -83,6 +83,12 @@ class Trace:
         chosen: Flags = (self.roles & int(role) != 0)[table.sites]
         return chosen
 
+    def stepped_time(self) -> tuple[int, int]:
+        """From the first step's start to the last one's end. Without steps, all of time."""
+        if not len(self.steps.starts):
+            return -(2**62), 2**62
+        return int(self.steps.starts.min()), int(self.steps.ends.max())
+
     def totals_by_name(self, by_site: NDArray[Any], sites: Iterable[int]) -> dict[str, int]:
         totals: dict[str, int] = defaultdict(int)
         for site in sites:
@@ -113,7 +119,8 @@ def _lookup(column: "array[int]", sites: Ints) -> Ints:
 
 
 def _are_times(starts: Ints, durations: Ints) -> Flags:
-    return (starts != INVALID) & (durations > -_LONGEST_NS) & (durations < _LONGEST_NS)
+    valid: Flags = (starts != INVALID) & (durations > -_LONGEST_NS) & (durations < _LONGEST_NS)
+    return valid
 
 
 class _Reader:

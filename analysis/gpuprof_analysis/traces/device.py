@@ -46,9 +46,15 @@ def find_launches(trace: Trace) -> Launches:
     )
 
 
-def add_up(trace: Trace, launches: Launches) -> Totals:
-    device, totals = trace.device, Totals()
-    counts, times = np.bincount(device.sites), np.bincount(device.sites, launches.device_ns)
+def launched_in_steps(trace: Trace, launches: Launches) -> Flags:
+    """Without its launch, an event that runs after the last step may well be that step's."""
+    first, last = trace.stepped_time()
+    return (launches.starts >= first) & ((launches.starts < last) | ~launches.known)
+
+
+def add_up(trace: Trace, launches: Launches, chosen: Flags | slice) -> Totals:
+    sites, totals = trace.device.sites[chosen], Totals()
+    counts, times = np.bincount(sites), np.bincount(sites, launches.device_ns[chosen])
     for site in np.flatnonzero(counts).tolist():
         role, nanoseconds = Role(int(trace.roles[site])), int(times[site])
         if Role.KERNEL in role:

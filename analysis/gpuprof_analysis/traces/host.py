@@ -72,6 +72,12 @@ def analyse_host(trace: Trace, launches: Launches) -> Host:
     )
 
 
+def _clipped_lengths(starts: Ints, ends: Ints, first: int, last: int) -> Ints:
+    lengths: Ints = np.minimum(ends, last)
+    lengths -= np.maximum(starts, first)
+    return np.maximum(lengths, 0, out=lengths)
+
+
 def _without_gpu(operator: Operator) -> NamedRange:
     return NamedRange(operator.name, operator.count, operator.total_us, operator.self_us)
 
@@ -94,8 +100,10 @@ class _Tally:
 
     def add_thread(self, table: Table, row: int, *, is_python: bool, is_main: bool) -> None:
         trace = self._trace
-        self._add(self._counts, table.sites, None)
-        self._add(self._total, table.sites, np.maximum(table.ends - table.starts, 0))
+        first, last = trace.stepped_time()
+        in_steps = (table.starts < last) & ((table.ends > first) | (table.starts >= first))
+        self._add(self._counts, table.sites[in_steps], None)
+        self._add(self._total, table.sites, _clipped_lengths(table.starts, table.ends, first, last))
         for role in _MARKED:
             if role is not Role.INPUT or is_main:
                 self.marked[role].append(table.covered(trace.having(table, role)))
@@ -104,9 +112,10 @@ class _Tally:
         if is_main and not is_python:
             self._mark_ranges(table)
         launched_at, launched_ns = self._launches.from_row(row)
+        launched_ns[(launched_at < first) | (launched_at >= last)] = 0
         for segments in innermost(table.starts, table.ends):
             sites = table.sites[segments.owners]
-            self._add(self._own, sites, segments.ends - segments.starts)
+            self._add(self._own, sites, _clipped_lengths(segments.starts, segments.ends, first, last))
             if not is_python:
                 self._add_launches(segments, sites, launched_at, launched_ns)
                 for role in (Role.COMPUTES, Role.COPY):

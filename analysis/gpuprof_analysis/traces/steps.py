@@ -86,4 +86,6 @@ def _windows(trace: Trace, steps: StepTimes, launches: Launches, usage: Usage) -
     starts, ends = (
         finished[np.searchsorted(launches.starts[order], marks)] for marks in (steps.starts, steps.ends)
     )
+    # After a warm-up, the wait for the first step to begin is no part of it.
+    starts[0] = min(max(starts[0], steps.starts[0]), ends[0])
     return starts, ends

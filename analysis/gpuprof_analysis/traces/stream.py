@@ -47,7 +47,7 @@ class TraceStream:
         self.unreadable = 0
         self._unpacker = Unpacker(file, chunk_bytes, on_progress)
         self._chunks = self._unpacker.chunks()
-        self._chunk_bytes = chunk_bytes
+        self._chunk_bytes, self._mended_bytes = chunk_bytes, 0
         self._text, self._at, self._is_final = b"", 0, False
         self._is_bare = self._open()
 
@@ -61,8 +61,10 @@ class TraceStream:
                     yield events
                 elif window > _SMALLEST_BATCH_BYTES:
                     window //= 4
-                elif events := self._one_event(decode, decode_loosely):
-                    yield events
+                else:
+                    yield self._one_event(decode, decode_loosely)
+                    # Events that are all longer than the smallest batch must get back to batches.
+                    window = min(max(window, 8 * self._mended_bytes), self._chunk_bytes)
             self._at += 1
             if not self._is_bare:
                 self._read_keys()
@@ -139,6 +141,7 @@ class TraceStream:
     def _one_event(self, *decoders: Decode[Event]) -> list[Event]:
         try:
             text = b"[" + self._parse(self._value) + b"]"
+            self._mended_bytes = len(text)
         except (MalformedError, IncompleteError):
             if not self._holds(_GAP) or not (gap := _GAP.search(self._text, self._at)):
                 raise (IncompleteError if self._is_final else FormatError(_TOO_LONG)) from None

@@ -53,8 +53,7 @@ def summarize_trace(trace: Trace, file: str) -> RankSummary:
         problems=trace.problems,
     )
     launches = device.find_launches(trace)
-    totals = device.add_up(trace, launches)
-    totals.fill(figures)
+    device.add_up(trace, launches, slice(None)).fill(figures)
     host, steps = analyse_host(trace, launches), StepTimes(trace)
     usage = gpu_usage(trace, launches, host) if len(trace.device.starts) else cpu_usage(trace, host)
     _fill_usage(figures, trace, launches, usage)
@@ -78,7 +77,8 @@ def summarize_trace(trace: Trace, file: str) -> RankSummary:
     return RankSummary(
         figures,
         origin_ns=header.base_time_ns(trace.header) + origin,
-        kernels=totals.kernels(),
+        in_steps=Breakdown.total([step.breakdown for step in figures.steps if step.breakdown]),
+        kernels=device.add_up(trace, launches, device.launched_in_steps(trace, launches)).kernels(),
         operators=host.operators[:_MOST_NAMES],
         ranges=host.ranges[:_MOST_NAMES],
         functions=host.functions[:_MOST_NAMES],

@@ -3,10 +3,10 @@
 import codecs
 import os
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import zstandard
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from gpuprof_protos.errors import FormatError
 
@@ -16,6 +16,7 @@ MAX_RATIO = 1000
 _RATIO_APPLIES_FROM = 64 << 20
 _PACKED_CHUNK_BYTES = 1 << 16
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x2a\x4d\x18"
+_DAMAGE: Any = (igzip_lib.IsalError, zstandard.ZstdError)  # isal's stubs do not say that it is an exception.
 
 OnProgress = Callable[[int], None]
 """Is told how many bytes of the file have been read."""
@@ -55,7 +56,7 @@ class Unpacker:
                 yield chunk
         except EOFError:
             self.damage = "it is cut short"
-        except (isal_zlib.error, zstandard.ZstdError) as error:
+        except _DAMAGE as error:
             self.damage = f"its compression is damaged ({error})"
 
     def _reader(self) -> Callable[[int], bytes]:

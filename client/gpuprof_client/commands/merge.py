@@ -78,9 +78,7 @@ def command(paths: tuple[str, ...], output: str, as_json: bool) -> int:
         hosts = {each.source.summary.figures.host for each in placed if not each.source.is_nccl}
         unaligned = sum(each.clock == AS_RECORDED and not each.source.is_nccl for each in placed)
         if unaligned and len(placed) > 1 and (len(hosts) > 1 or None in hosts):
-            terminal.say(
-                f"No collectives align the clock of {counted(unaligned, 'trace')}, which is as recorded"
-            )
+            terminal.say(f"Clocks are as recorded in {counted(unaligned, 'trace')}: no collectives match")
         terminal.say("Open it at https://ui.perfetto.dev")
     shortfall.warn()
     return shortfall.exit_code

@@ -8,7 +8,7 @@ from gpuprof_analysis.ranks.report import Report
 from gpuprof_analysis.wording import counted, microseconds, percent
 from gpuprof_client import terminal
 
-NO_FINDINGS = "Nothing stands out."
+NO_FINDINGS = "No findings."
 
 _MOST_FINDINGS = 3
 _PARTS = ("compute", "exposed_communication", "copies", "idle")

@@ -107,7 +107,7 @@ def _charts(report: Report) -> dict[str, Any]:
         "late": [index for index, summary in enumerate(summaries) if summary.figures.file in late],
         "parts": list(_PARTS.items()),
         "bars": [
-            [getattr(summary.figures.breakdown, f"{part}_us", 0) / summary.step_count for part in _PARTS]
+            [getattr(summary.times, f"{part}_us", 0) / summary.step_count for part in _PARTS]
             for summary in summaries
         ],
         "steps": list(map(str, shown)),

@@ -60,9 +60,9 @@ def ranks_table(report: Report) -> Table:
                 Cell(label, figures.rank),
                 _count(figures.profiler_steps) if figures.profiler_steps else NOTHING,
                 _time(summary.step_us),
-                *_times([figures.breakdown] if figures.breakdown else [], steps),
+                *_times([summary.times] if summary.times else [], steps),
                 _time(waits.get(figures.file)),
-                _time(figures.custom_allreduce_us / steps if figures.custom_allreduce_us else None),
+                _time(summary.per_step(figures.custom_allreduce_us or 0) or None),
                 _time(figures.launch_delay.median_us if figures.launch_delay else None),
                 _size(figures.peak_memory_bytes),
             ]

@@ -79,7 +79,7 @@ def _say_wrapped(text: str, first: str = "", rest: str = "  ") -> None:
 
 
 def _print_findings(report: Report) -> None:
-    terminal.say("Findings" if report.findings else f"No findings. {NO_FINDINGS}")
+    terminal.say("Findings" if report.findings else NO_FINDINGS)
     for number, finding in enumerate(report.findings, start=1):
         _say_wrapped(finding.summary, f"{number}. ", "   ")
         for line in finding.evidence:
