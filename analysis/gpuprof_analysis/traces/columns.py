@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ MAX_EVENTS = 200_000_000
 # 104 days. Durations are added up as doubles, which are exact below this.
 _LONGEST_NS = 2**53
 _SLICES_SORTED_AT_ONCE = 1 << 14
+_BLOCK_EVENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Table:
     sites: NDArray[np.int32]
     correlations: Ints
     """Empty except for device events and calls."""
+
+    def blocks(self) -> Iterator["Table"]:
+        """Working on these keeps numpy's temporary arrays small."""
+        for first in range(0, len(self.starts), _BLOCK_EVENTS):
+            part = slice(first, first + _BLOCK_EVENTS)
+            yield Table(self.starts[part], self.ends[part], self.sites[part], self.correlations[part])
 
     def covered(self, chosen: Flags) -> Intervals:
         return Intervals.covering(self.starts[chosen], self.ends[chosen])

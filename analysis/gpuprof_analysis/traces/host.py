@@ -38,10 +38,11 @@ def analyse_host(trace: Trace, launches: Launches) -> Host:
         (layer, row), table = trace.threads.popitem()
         tally.add_thread(table, row, is_python=layer is Layer.PYTHON, is_main=row in main_rows)
         del table
-    marked = defaultdict(
-        lambda: NEVER, {role: Intervals.union(parts) for role, parts in tally.marked.items()}
-    )
-    tally.marked.clear()
+    marked: dict[Role, Intervals] = defaultdict(lambda: NEVER)
+    while tally.marked:
+        role, parts = tally.marked.popitem()
+        marked[role] = Intervals.union(parts)
+        del parts
     sync = trace.calls.covered(trace.having(trace.calls, Role.SYNC))
     by_priority = {
         "gc": marked[Role.GC],
@@ -101,16 +102,18 @@ class _Tally:
     def add_thread(self, table: Table, row: int, *, is_python: bool, is_main: bool) -> None:
         trace = self._trace
         first, last = trace.stepped_time()
-        in_steps = (table.starts < last) & ((table.ends > first) | (table.starts >= first))
-        self._add(self._counts, table.sites[in_steps], None)
-        self._add(self._total, table.sites, _clipped_lengths(table.starts, table.ends, first, last))
-        for role in _MARKED:
-            if role is not Role.INPUT or is_main:
-                self.marked[role].append(table.covered(trace.having(table, role)))
+        roles = [role for role in _MARKED if role is not Role.INPUT or is_main]
+        for block in table.blocks():
+            in_steps = (block.starts < last) & ((block.ends > first) | (block.starts >= first))
+            self._add(self._counts, block.sites[in_steps], None)
+            self._add(self._total, block.sites, _clipped_lengths(block.starts, block.ends, first, last))
+            present = int(np.bitwise_or.reduce(trace.roles[block.sites]))
+            for role in (role for role in roles if present & role.value):
+                self.marked[role].append(block.covered(trace.having(block, role)))
+            if is_main and not is_python:
+                self._mark_ranges(block)
         if not is_python:
             self.edges += [int(table.starts.min()), int(table.ends.max())]
-        if is_main and not is_python:
-            self._mark_ranges(table)
         launched_at, launched_ns = self._launches.from_row(row)
         launched_ns[(launched_at < first) | (launched_at >= last)] = 0
         for segments in innermost(table.starts, table.ends):

@@ -21,7 +21,11 @@ class Intervals:
     def covering(starts: Ints, ends: Ints) -> "Intervals":
         """The time during which at least one runs. They may come in any order."""
         lasting = ends > starts
-        starts, ends = starts[lasting], ends[lasting]
+        return Intervals._joined(starts[lasting], ends[lasting])
+
+    @staticmethod
+    def _joined(starts: Ints, ends: Ints) -> "Intervals":
+        """Sorts its arguments in place."""
         if not len(starts):
             return Intervals(starts, ends)
         # Nothing runs between the n-th end and the next start, whichever events those belong to.
@@ -35,7 +39,7 @@ class Intervals:
         filled = [part for part in parts if len(part.starts)]
         if len(filled) < 2:
             return filled[0] if filled else NEVER
-        return Intervals.covering(
+        return Intervals._joined(
             np.concatenate([part.starts for part in filled]), np.concatenate([part.ends for part in filled])
         )
 

@@ -192,5 +192,5 @@ class _Rewriter:
             yield metadata("process_name", pid, 0, name=f"{self._source.label}: {name}")
             yield metadata("process_sort_index", pid, 0, sort_index=pid)
         for (row, lane), tid in self._tids.items():
-            name = self._thread_names.get(row, row[1]) + (f" (overlap {lane})" if lane else "")
+            name = (self._thread_names.get(row) or row[1] or "marks") + (f" (overlap {lane})" if lane else "")
             yield metadata("thread_name", self._pids[row[0]], tid, name=name)

@@ -20,11 +20,15 @@ class Segments:
 
 def innermost(starts: Ints, ends: Ints, block_events: int = _BLOCK_EVENTS) -> Iterator[Segments]:
     """In order of time, a block at a time so that memory stays small. Events may cross."""
-    order = np.lexsort((-ends, starts))
-    still_open = order[:0]
-    for first in range(0, len(order), block_events):
-        block = np.concatenate((still_open, order[first : first + block_events]))
-        following = first + block_events
+    order = np.argsort(starts, kind="stable")
+    still_open, following = order[:0], 0
+    while (first := following) < len(order):
+        following = min(first + block_events, len(order))
+        # Events that start together stay in one block, where the longest is put first.
+        while following < len(order) and starts[order[following]] == starts[order[following - 1]]:
+            following += 1
+        fresh = order[first:following]
+        block = np.concatenate((still_open, fresh[np.lexsort((-ends[fresh], starts[fresh]))]))
         limit = starts[order[following]] if following < len(order) else ends[block].max()
         block_starts = np.maximum(starts[block], starts[order[first]])
         block_ends = np.minimum(ends[block], limit)

@@ -39,7 +39,7 @@ def command(paths: tuple[str, ...], output: str, as_json: bool) -> int:
     from isal import igzip
 
     from gpuprof_analysis.traces.merging import write_timeline
-    from gpuprof_client.report.timeline import AS_RECORDED, gather
+    from gpuprof_client.report.timeline import AS_RECORDED, MOVED, gather
 
     path = Path(os.path.abspath(output))
     if path.suffix in (".zst", ".zstd"):
@@ -73,7 +73,9 @@ def command(paths: tuple[str, ...], output: str, as_json: bool) -> int:
     else:
         size = format_bytes(size_of(path))
         terminal.say(f"Wrote {path}: {counted(events, 'event')} from {counted(len(files), 'file')}, {size}")
-        if largest := max(abs(each.source.offset_ns) for each in placed):
+        if moved := sum(each.clock == MOVED for each in placed):
+            terminal.say(f"Moved to the start, being over a day later: {counted(moved, 'file')}")
+        if largest := max(abs(each.source.offset_ns) for each in placed if each.clock != MOVED):
             terminal.say(f"Clocks were moved by up to {microseconds(largest / 1000)}")
         hosts = {each.source.summary.figures.host for each in placed if not each.source.is_nccl}
         unaligned = sum(each.clock == AS_RECORDED and not each.source.is_nccl for each in placed)

@@ -1,5 +1,6 @@
 """Gather the files of a merged timeline, name them, and decide how far each one's clock is off."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from gpuprof_client.profiles import Shortfall, adopt, read_candidates
 from gpuprof_client.report.search import REPORT_SUFFIXES, find_profiles
 from gpuprof_protos.errors import FormatError
 
-BY_COLLECTIVES, BY_MANIFEST, AS_RECORDED = "collectives", "manifest", "as recorded"
+BY_COLLECTIVES, BY_MANIFEST, AS_RECORDED, MOVED = "collectives", "manifest", "as recorded", "moved"
 
 _LARGEST_OFFSET_SECONDS = 2e9
+_DAY_NS = 86_400 * 10**9
 _WHY_NOT = {
     readers.NSYS: "it is an nsys profile, which opens in Nsight Systems",
     readers.SUMMARY: "it is a summary, which holds no timeline; `gpuprof-ctl fetch` brings the trace",
@@ -49,6 +51,7 @@ def gather(paths: Sequence[str]) -> tuple[list[Placed], Shortfall]:
     for each in placed:
         if each.source.is_nccl:
             _follow_its_rank(each, traces)
+    _bring_together(placed)
     return sorted(placed, key=_position), shortfall
 
 
@@ -88,6 +91,23 @@ def _follow_its_rank(plugin: Placed, traces: list[Placed]) -> None:
         )
         plugin.source.offset_ns, plugin.source.label = trace.source.offset_ns, trace.source.label
         plugin.clock = trace.clock
+
+
+def _bring_together(placed: list[Placed]) -> None:
+    """Days apart, traces could not be seen together, and Perfetto's doubles would lose their nanoseconds."""
+    begun = [
+        (each.source.first_ns - each.source.offset_ns, each)
+        for each in placed
+        if each.source.first_ns is not None
+    ]
+    begun.sort(key=lambda pair: pair[0])
+    shift = 0
+    for (previous, _), (start, each) in itertools.pairwise(begun):
+        if start - previous > _DAY_NS:
+            shift = start - begun[0][0]
+        if shift:
+            each.source.offset_ns += shift
+            each.clock = MOVED
 
 
 def _position(placed: Placed) -> tuple[bool, int, str, bool]:
