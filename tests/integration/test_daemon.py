@@ -1,12 +1,10 @@
 """gpuprofd: discovery, metrics, gRPC, retention and its life as a service."""
 
 import contextlib
-import json
 import re
 import signal
 import socket
 import subprocess
-from urllib.parse import urlencode
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -16,6 +14,7 @@ from gpuprof_daemon.channels import unix_channel
 from gpuprof_protos import places
 from tests.support import needs
 from tests.support.machine import http_get, wait_until
+from tests.support.prometheus import Prometheus
 
 
 def test_metrics_follow_a_job_whichever_starts_first(machine, client):
@@ -47,7 +46,7 @@ def test_metrics_follow_a_job_whichever_starts_first(machine, client):
 
 
 def test_promtool_accepts_the_page_and_prometheus_answers_a_query(machine):
-    promtool, prometheus = needs.program("promtool"), needs.program("prometheus")
+    promtool = needs.program("promtool")
     daemon = machine.daemon()
     machine.train("pretend_gpu.py", run=["--job", "j"])
     wait_until(lambda: daemon.samples("gpuprof_gpu_memory_allocated_bytes"))
@@ -56,28 +55,9 @@ def test_promtool_accepts_the_page_and_prometheus_answers_a_query(machine):
     )
     assert (check.returncode, check.stdout + check.stderr) == (0, "")
 
-    target = {
-        "job_name": "gpuprof",
-        "scrape_interval": "500ms",
-        "static_configs": [{"targets": [f"127.0.0.1:{daemon.port}"]}],
-    }
-    (machine.home / "prometheus.yml").write_text(json.dumps({"scrape_configs": [target]}))
-    server = machine.spawn(
-        prometheus,
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=tsdb",
-        "--web.listen-address=127.0.0.1:0",
-    )
-    port = int(server.wait_for_output(r'Listening on" address=127.0.0.1:(\d+)')[1])
-    server.wait_for_output("Server is ready")
-    query = urlencode(
-        {
-            "query": "(rate(gpuprof_steps_total[1m]) > 0) * on (job_id, rank) "
-            "group_left (UUID) gpuprof_rank_info"
-        }
-    )
+    query = "(rate(gpuprof_steps_total[1m]) > 0) * on (job_id, rank) group_left (UUID) gpuprof_rank_info"
 
-    (series,) = wait_until(lambda: json.loads(http_get(port, f"/api/v1/query?{query}"))["data"]["result"])
+    (series,) = Prometheus(machine, daemon).await_result(query)
 
     assert (
         series["metric"].items()

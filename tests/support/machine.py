@@ -23,11 +23,11 @@ BIN = Path(sys.executable).parent
 PATIENCE_SECONDS = 120
 
 
-def wait_until(check, what="the condition"):
+def wait_until(check, what="the condition", interval=0.05):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (value := check()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(interval)
     return value
 
 

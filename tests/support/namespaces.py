@@ -1,5 +1,9 @@
 """A private network, mount and PID namespace, in which servers can take their usual ports and paths."""
 
+import os
+import sys
+from pathlib import Path
+
 import psutil
 
 from tests.support import needs
@@ -24,7 +28,7 @@ class Namespace:
         holder = machine.spawn(*unshare, "sh", "-c", _SET_UP)
         holder.wait_for_output("ready")
         (first,) = psutil.Process(holder.pid).children()
-        self._enter = [
+        self.enter = [
             "nsenter",
             f"--target={first.pid}",
             "--net",
@@ -33,8 +37,20 @@ class Namespace:
             f"--wdns={machine.home}",
         ]
 
+    def make_readable(self, *paths):
+        """For other users, in here only: a private directory above a path is covered by a public view of it."""
+        real = {Path(os.path.realpath(path)) for path in (*paths, sys.base_prefix)}
+        for parent in sorted({parent for path in real for parent in path.parents}):
+            if not parent.stat().st_mode & 0o001:
+                view = f"/run/view-{len(parent.parts)}-{parent.name}"
+                wanted = {path.relative_to(parent).parts[0] for path in real if parent in path.parents}
+                self.run("mkdir", "-m755", view, *(f"{view}/{name}" for name in wanted))
+                for name in wanted:
+                    self.run("mount", "--rbind", parent / name, f"{view}/{name}")
+                self.run("mount", "--rbind", view, parent)
+
     def spawn(self, *command, **variables):
-        return self.machine.spawn(*self._enter, *command, **variables)
+        return self.machine.spawn(*self.enter, *command, **variables)
 
     def run(self, *command, **variables):
         process = self.spawn(*command, **variables)

@@ -72,7 +72,7 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
             return Comparison(len(steps), _collects_garbage(spans, steps))
         late_counts = Counter(step.worst for step in late_steps)
         ((most_often, count),) = late_counts.most_common(1)
-        culprits = [most_often] if count == len(late_steps) else []
+        culprits = [most_often] if count >= 0.8 * len(late_steps) else []
     if culprits:
         late_steps = [step for step in steps if not set(culprits).isdisjoint(step.late)]
     delays = {rank: _per_step(recent, "cpu_delay_seconds") for rank, recent in spans.items()}

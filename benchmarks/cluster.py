@@ -1,0 +1,104 @@
+"""Arming and diagnosing 1,024 simulated ranks on 128 real node services, and fetching 1 GB."""
+
+import contextlib
+import hashlib
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.driven_job import JOBS
+from benchmarks.figure import Figure
+from gpuprof_daemon.store import Record, Store
+from gpuprof_protos.manifest import CaptureOptions, Manifest, RankResult
+from gpuprof_protos.names import new_capture_id
+from tests.support.certificates import make_certificates, tls_flags
+from tests.support.machine import ROOT, Machine
+
+FEW, MANY, ROUNDS = 13, 128, 5
+
+
+def run(machine: Machine) -> Iterator[Figure]:
+    few, many = _measure(FEW), _measure(MANY)
+    for what, limit in (("arm", 2), ("diagnose", 3)):
+        baseline = f"{FEW} nodes: {few[what]:.2f} s; a whole gpuprof-ctl process, simulated ranks"
+        yield Figure(f"{what} {8 * MANY} ranks on {MANY} nodes", many[what], " s", limit, baseline)
+        yield Figure(
+            f"{what}, {MANY} nodes / {FEW} nodes",
+            many[what] / few[what],
+            "",
+            MANY / FEW,
+            "the ratio of nodes",
+        )
+    yield Figure(
+        "client memory in diagnose", many["memory"], " MB", 300, f"{FEW} nodes: {few['memory']:.0f} MB"
+    )
+    yield from _fetch(machine)
+
+
+def _timed(machine: Machine, *arguments: object) -> tuple[float, float, dict]:
+    """Seconds, peak megabytes and the JSON of one command."""
+    began, process = time.perf_counter(), machine.start_ctl(*arguments, "--json")
+    _, status, usage = os.wait4(process.pid, 0)
+    process.popen.returncode = status
+    assert status == 0, process.stderr
+    return time.perf_counter() - began, usage.ru_maxrss / 1e3, process.json
+
+
+def _measure(nodes: int) -> dict[str, float]:
+    with contextlib.closing(Machine()) as machine:
+        certificates = make_certificates(machine.home / "certificates")
+        shares = [(0, nodes // 2), (nodes // 2, nodes - nodes // 2)]
+        script = (sys.executable, JOBS / "simulated_nodes.py", machine.home)
+        servers = [machine.spawn(*script, *share, nodes, PYTHONPATH=str(ROOT)) for share in shares]
+        ports = [port for server in servers for port in json.loads(server.wait_for_output(r"\[.*\]")[0])]
+        flags = [
+            "--hosts=" + ",".join(f"127.0.0.1:{port}" for port in ports),
+            *tls_flags(certificates, "client"),
+        ]
+        armings = [_timed(machine, "capture", "--steps=20", "--no-wait", *flags) for _ in range(ROUNDS)]
+        diagnoses = [_timed(machine, "diagnose", *flags) for _ in range(ROUNDS)]
+    for _, _, capture in armings:
+        assert len(capture["ranks"]) == 8 * nodes
+        assert len({rank["planned_first_step"] for rank in capture["ranks"]} | {None}) == 2
+        assert not any(rank["error"] for rank in capture["ranks"])
+    assert all([each["ranks"] for each in answer["findings"]] == [[77]] for _, _, answer in diagnoses)
+    return {
+        "arm": statistics.median(seconds for seconds, _, _ in armings),
+        "diagnose": statistics.median(seconds for seconds, _, _ in diagnoses),
+        "memory": max(megabytes for _, megabytes, _ in diagnoses),
+    }
+
+
+def _fetch(machine: Machine) -> Iterator[Figure]:
+    store, capture_id, block, digest = (
+        Store(machine.data_dir),
+        new_capture_id(),
+        os.urandom(10**6),
+        hashlib.sha256(),
+    )
+    for _ in range(1000):
+        digest.update(block)
+    name = "rank-0.pt.trace.json.gz"
+    result = RankResult(0, "h", "complete", trace=name, trace_bytes=10**9, trace_sha256=digest.hexdigest())
+    manifest = Manifest(capture_id, "j", 0, 1, time.time(), CaptureOptions(), [result], "complete")
+    manifest.finished_at = time.time()
+    store.create(Record(manifest, {}))
+    with (store.directory(capture_id) / name).open("wb") as file:
+        file.writelines([block] * 1000)
+    certificates = make_certificates(machine.home / "certificates")
+    daemon = machine.daemon("--grpc.listen-address=127.0.0.1:0", *tls_flags(certificates, "node")).process
+    hosts = "--hosts=" + daemon.wait_for_output(r"commands on ([\d.:]+)")[1]
+    idle = _peak_megabytes(daemon.pid)
+    seconds, megabytes, _ = _timed(machine, "fetch", hosts, *tls_flags(certificates, "client"))
+    yield Figure("fetching 1 GB, the client", megabytes, " MB", 150, f"it took {seconds:.1f} s")
+    yield Figure(
+        "fetching 1 GB, the daemon", _peak_megabytes(daemon.pid), " MB", 150, f"before: {idle:.0f} MB"
+    )
+
+
+def _peak_megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e3

@@ -1,0 +1,44 @@
+groups:
+  - name: gpuprof
+    rules:
+      - alert: GpuprofJobHung
+        expr: max by (user, job_id) (gpuprof_finding{kind="hang"}) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Job {{ $labels.job_id }} is hung. Run gpuprof-ctl diagnose.
+      - alert: GpuprofStraggler
+        expr: max by (user, job_id, rank, cause) (gpuprof_finding{kind="straggler"}) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Rank {{ $labels.rank }} holds up job {{ $labels.job_id }}; the cause is {{ $labels.cause }}.
+      - alert: GpuprofSlowdown
+        expr: max by (user, job_id) (gpuprof_finding_cost_seconds{kind="slowdown"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Steps of job {{ $labels.job_id }} take {{ $value | humanizeDuration }} longer than they did.
+      # A daemon compares only its own node's ranks, so this is what finds a node that is slow as a whole.
+      - alert: GpuprofSlowNode
+        expr: |
+          (
+            avg by (user, job_id, instance) (rate(gpuprof_phase_seconds_total{phase="wait"}[5m]))
+            < on (user, job_id) group_left
+            quantile by (user, job_id) (0.75, rate(gpuprof_phase_seconds_total{phase="wait"}[5m])) - 0.15
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The other nodes of job {{ $labels.job_id }} wait for {{ $labels.instance }}.
+      - alert: GpuprofAgentOff
+        expr: min by (user, job_id) (gpuprof_agent_up) == 0
+        for: 5m
+        labels:
+          severity: info
+        annotations:
+          summary: An agent of job {{ $labels.job_id }} has turned itself off. gpuprof-ctl list says why.

@@ -1,0 +1,108 @@
+"""Real jobs with planted faults. How often and how soon they are found is the accuracy benchmark's question."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from gpuprof_client import RankResult
+from tests.support import needs
+from tests.support.machine import wait_until
+
+
+def plant(machine, fault, *flags, onset=1, ranks=3, **variables):
+    (machine.home / "onset").write_text(str(onset))
+    machine.launch("planted.py", fault, f"--ranks={ranks}", *flags, run=["--job", "j"], **variables)
+    machine.wait_for_ranks(ranks, step=min(onset - 1, 5))
+
+
+def await_finding(client, kind, **options):
+    def found():
+        return next((each for each in client.diagnose(**options).findings if each.kind == kind), None)
+
+    return wait_until(found, f"a {kind}", interval=0.3)
+
+
+def test_a_straggler_is_found_exported_and_captured_with_nobody_there(machine, client):
+    daemon = machine.daemon("--auto-capture", "--auto-capture.after=1s")
+    plant(machine, "backward", "--batch-norm", "--size=2", "--culprit=2")
+
+    finding = await_finding(client, "straggler")
+
+    assert (finding.ranks, finding.cause, finding.phase) == ([2], "compute", "backward")
+    text = machine.ctl("diagnose").stdout
+    assert "STRAGGLER: rank 2 is slow in the backward pass" in text
+    assert "Next: gpuprof-ctl capture --job j --ranks 0,2 --steps 10\n" in text
+    waits = [rank["phase_shares"]["wait"] for rank in machine.ctl("top", "--json").json["jobs"][0]["ranks"]]
+    assert waits[2] < min(waits[:2]) / 2
+    wait_until(lambda: daemon.samples("gpuprof_finding", kind="straggler", cause="compute", rank="2"))
+    backward = [daemon.value("gpuprof_phase_seconds_total", phase="backward", rank=rank) for rank in "02"]
+    assert backward[1] > 2 * backward[0] > 0
+    assert daemon.value("gpuprof_last_queued_collective", rank="0", group="gloo:1") > 5
+    (capture,) = wait_until(lambda: [each for each in client.captures() if each.finished])
+    assert capture.reason.startswith("straggler: rank 2 is slow")
+    assert [result.rank for result in capture.ranks] == [0, 2]
+    assert capture.state == "complete"
+
+
+def test_waits_in_the_scripts_own_collectives_are_seen(machine, client):
+    plant(machine, "forward", "--by-hand", "--size=2", ranks=2)
+
+    finding = await_finding(client, "straggler")
+
+    assert (finding.ranks, finding.phase) == ([1], "forward")
+
+
+def test_a_stuck_loader_is_shown_by_diagnose_stacks_a_timed_out_capture_and_the_daemon(machine, client):
+    machine.daemon("--auto-capture")
+    plant(machine, "stuck-loader", onset=8)
+
+    finding = await_finding(client, "hang")
+
+    assert (finding.ranks, finding.cause, finding.condition) == ([1], "input", "blocked")
+    assert finding.collective.startswith("all_reduce #")
+    assert any(frame.startswith("__iter__ (") and "planted.py" in frame for frame in finding.stack)
+    assert [group["ranks"] for group in machine.ctl("stacks", "--json").json["groups"]] == [[1], [0, 2]]
+    assert machine.ctl("stacks").stdout.startswith("rank 1 (unlike most):\n    wait (threading.py:")
+    timed_out = machine.ctl("capture", "--steps", "2", "--timeout", "1s")
+    assert timed_out.code == 1
+    assert "rank 1 did not arrive, and is blocked" in timed_out.stdout
+    (saved,) = wait_until(lambda: [each for each in client.captures() if each.reason])
+    fetched = RankResult(**machine.ctl("fetch", saved.capture_id, "--json").json["ranks"][1])
+    with open(fetched.stacks) as file:
+        assert json.load(file)["threads"][0]["frames"][0].startswith("wait (")
+
+
+def test_a_rank_that_holds_the_gil_is_told_from_a_stopped_one_and_py_spy_reads_it(machine, client):
+    needs.need((machine.bin / "py-spy").exists(), "needs py-spy")
+    needs.root()
+    plant(machine, "gil", onset=8)
+
+    wait_until(lambda: await_finding(client, "hang", hang_after_seconds=4).condition == "gil")
+
+    finding = await_finding(client, "hang", hang_after_seconds=4)
+    assert finding.ranks == [1]
+    assert finding.stack[0].startswith("hold_the_gil (")
+    os.kill(machine.ranks()[1].pid, signal.SIGSTOP)
+    wait_until(lambda: await_finding(client, "hang", hang_after_seconds=4).condition == "stopped")
+    assert [group.source for group in client.stacks()] == ["py-spy", "agent"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "condition", "collective"),
+    [("skip", "blocked", "all_reduce"), ("never-starts", "missing", "init_")],
+)
+def test_a_skipped_collective_and_a_hang_before_the_first_step(machine, client, fault, condition, collective):
+    (machine.home / "onset").write_text("6")
+    machine.launch("planted.py", fault)
+    machine.wait_for_ranks(2, step=0) if condition == "missing" else machine.wait_for_ranks(3, step=6)
+
+    finding = await_finding(client, "hang", hang_after_seconds=7)
+
+    assert (finding.ranks, finding.condition) == ([1], condition)
+    assert finding.collective.startswith(collective)
+
+
+def test_with_no_job_they_say_so(machine):
+    assert [machine.ctl(command).code for command in ("diagnose", "stacks", "top")] == [1, 1, 0]

@@ -1,0 +1,227 @@
+"""The rules, on simulated vitals. Real jobs are in integration/test_diagnose.py and the accuracy benchmark."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuprof_agent.phases.sampler import next_sampled_step
+from gpuprof_client.overview import overview_of
+from gpuprof_client.top_view import lay_out
+from gpuprof_daemon.diagnosis.job import by_job
+from gpuprof_protos.vitals import Group, Stall
+from tests.support.simulated import NOW, diagnose, report, simulate
+
+
+def only_finding(reports):
+    (finding,) = diagnose(reports).findings
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("phase", "cause"),
+    [
+        ("input", "input"),
+        ("forward", "compute"),
+        ("backward", "compute"),
+        ("optimizer", "compute"),
+        ("gc", "gc"),
+    ],
+)
+def test_a_fixed_straggler_is_named_with_its_phase_cost_and_onset(phase, cause):
+    finding = only_finding(simulate(extra=lambda rank, step: {phase: 0.02 * (rank == 2 and step >= 250)}))
+
+    assert (finding.kind, finding.ranks, finding.cause, finding.phase) == ("straggler", [2], cause, phase)
+    assert finding.seconds_per_step == pytest.approx(0.02, rel=0.15)
+    assert finding.since_step == pytest.approx(250, abs=10)
+    assert finding.advice.startswith("gpuprof-ctl capture --job j --ranks 0,2 ")
+
+
+def test_two_stragglers_of_two_and_of_four_ranks():
+    assert only_finding(simulate(2, extra=lambda rank, _: {"input": 0.05 * rank})).ranks == [1]
+    assert only_finding(simulate(4, extra=lambda rank, _: {"input": 0.05 * (rank > 1)})).ranks == [2, 3]
+
+
+def test_a_rotating_straggler_is_told_from_a_fixed_one():
+    finding = only_finding(simulate(extra=lambda rank, step: {"forward": 0.03 * (step % 4 == rank)}))
+
+    assert (finding.kind, finding.rotating, finding.ranks) == ("straggler", True, [0, 1, 2, 3])
+
+
+def test_collections_that_fall_between_the_samples_are_found():
+    finding = only_finding(simulate(extra=lambda rank, step: {"gc": 0.5 * (rank == 1 and step % 21 == 1)}))
+
+    assert (finding.ranks, finding.cause) == ([1], "gc")
+
+
+def test_only_ranks_that_do_the_same_work_are_compared():
+    def last_stage_is_longer(rank, step):
+        return {"forward": 0.05 * (rank == 3) + 0.05 * (rank > 1)}
+
+    stages = simulate(extra=last_stage_is_longer, vitals=lambda rank: {"work": f"stage {rank // 2}"})
+
+    assert only_finding(stages).ranks == [3]
+
+
+def test_a_rank_that_waits_for_a_cpu_is_not_blamed_on_its_code():
+    def late(rank, step):
+        return {"forward": 0.03 * (rank == 1)}
+
+    assert only_finding(simulate(extra=late, cpu_delay=lambda rank: 0.03 * (rank == 1))).cause == "cpu"
+    crowded = diagnose(simulate(extra=late, cpu_delay=lambda rank: 0.03))
+    assert crowded.findings == []
+    assert "waiting for a CPU" in crowded.notes[0]
+
+
+@pytest.mark.parametrize(("phase", "cause"), [("input", "input"), ("wait", "communication"), ("gc", "gc")])
+@pytest.mark.parametrize(("steps", "onset"), [(400, 300), (6000, 1000)])
+def test_a_slowdown_keeps_its_step_and_phase_however_old(phase, cause, steps, onset):
+    finding = only_finding(simulate(2, steps, lambda _, step: {phase: 0.02 * (step >= onset)}))
+
+    assert (finding.kind, finding.cause, finding.ranks) == ("slowdown", cause, [])
+    assert finding.since_step == pytest.approx(onset, abs=10)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda rank, step: {},
+        lambda rank, step: {"forward": 0.5 * (step < 30)},
+        lambda rank, step: {"other": 2.0 * (rank == 0 and step % 35 == 0)},
+        lambda rank, step: {"input": 0.1 * (150 < step < 250)},
+        lambda rank, step: {"forward": 0.1 * (step % 2)},
+    ],
+    ids=["steady", "warm-up", "checkpoints", "a slowdown that has passed", "long and short steps"],
+)
+def test_a_healthy_job_has_no_finding(extra):
+    assert diagnose(simulate(extra=extra)).verdict == "healthy"
+
+
+def test_our_own_capture_is_no_finding():
+    def profiled(rank, step):
+        return {"forward": 0.05 * (rank == 1 and step > 200)}
+
+    ours = simulate(extra=profiled, vitals=lambda rank: {"captured_steps": [(199, 2**62)] * (rank == 1)})
+
+    assert diagnose(ours).findings == []
+    assert diagnose(simulate(extra=profiled)).findings
+
+
+@pytest.mark.parametrize(
+    ("reports", "reason"),
+    [
+        (simulate(steps=8), "too few steps"),
+        (simulate(steps=30), "sampled steps"),
+        (simulate(vitals=lambda rank: {"phases_on": False}), "switched off"),
+        (simulate()[:2], "only 2 of 4 ranks"),
+    ],
+)
+def test_too_little_data_is_not_healthy(reports, reason):
+    diagnosis = diagnose(reports)
+
+    assert diagnosis.verdict == "too_little_data"
+    assert reason in diagnosis.notes[0]
+
+
+def stalled(rank, groups, quiet=12.0, moving=False, idle=None, **more):
+    stall = Stall(NOW - (quiet if idle is None else idle), moving, ["f (t.py:1)"])
+    return report(rank, 4, quiet=quiet, stall=stall, groups=groups, **more)
+
+
+def waiting(rank, **more):
+    return stalled(rank, [Group("0", 7, "all_reduce", 7)], **more)
+
+
+@pytest.mark.parametrize(
+    ("how", "condition"),
+    [
+        ({}, "blocked"),
+        ({"silent": 12.0}, "gil"),
+        ({"silent": 12.0, "process": "stopped"}, "stopped"),
+        ({"silent": 12.0, "process": "hidden"}, "silent"),
+        ({"silent": 12.0, "process": "dead"}, "dead"),
+        ({"quiet": 400.0, "moving": True}, "busy"),
+    ],
+)
+def test_a_hang_names_the_rank_that_did_not_arrive(how, condition):
+    finding = only_finding([waiting(0), waiting(1), stalled(2, [Group("0", 6)], **how), waiting(3)])
+
+    assert (finding.kind, finding.ranks, finding.condition) == ("hang", [2], condition)
+    assert finding.collective == "all_reduce #7 of the default process group"
+
+
+@pytest.mark.parametrize("how", [{"idle": 1.0}, {"moving": True}, {"longest_pause_seconds": 11.0}])
+def test_an_evaluation_or_a_familiar_pause_is_no_hang(how):
+    diagnosis = diagnose([stalled(0, [Group("0", 6)], **how), *map(waiting, (1, 2, 3))])
+
+    assert (diagnosis.verdict, diagnosis.findings) == ("too_little_data", [])
+
+
+def test_a_rank_that_waits_for_the_culprit_in_another_group_is_not_blamed():
+    victim = stalled(2, [Group("0", 6), Group("pair", 3, "all_gather", 3)])
+    culprit = stalled(3, [Group("0", 6), Group("pair", 2)])
+
+    assert only_finding([waiting(0), waiting(1), victim, culprit]).ranks == [3]
+
+
+def test_when_all_have_arrived_no_rank_is_blamed():
+    finding = only_finding([waiting(rank) for rank in range(4)])
+
+    assert (finding.ranks, finding.cause) == ([], "communication")
+
+
+def test_a_rank_that_never_started_is_named_only_if_every_node_was_seen():
+    reports = [waiting(rank, step=0, quiet=30.0) for rank in (0, 2)]
+    assert (only_finding(reports).ranks, only_finding(reports).condition) == ([1, 3], "missing")
+
+    for each in reports:
+        each.local_size = 2
+    assert only_finding(reports).ranks == []
+
+
+def test_ranks_that_have_finished_do_not_make_a_hang_of_the_last_ones_work():
+    ended = [report(rank, 4, quiet=30.0, process="dead", ended=True) for rank in (1, 2, 3)]
+
+    assert diagnose([stalled(0, [], quiet=30.0, idle=0.5), *ended]).findings == []
+
+
+@given(st.binary(max_size=600), st.binary(max_size=900), st.binary(max_size=20))
+def test_garbage_in_a_page_still_gives_an_answer(samples, spans, vitals):
+    reports = [report(rank, 2, samples, spans) for rank in range(2)]
+    reports[1].vitals_json = vitals
+
+    assert diagnose(reports).verdict in ("healthy", "too_little_data", "problem")
+
+
+@given(st.integers(0, 10**12), st.integers(1, 12))
+def test_ranks_at_different_rates_share_samples(after, level):
+    step = next_sampled_step(after, level)
+
+    assert after < step <= after + 2 ** (level + 1)
+    assert next_sampled_step(step - 1, level - 1) == step
+
+
+def test_samples_hit_every_phase_of_a_cycle():
+    steps = [0]
+    for _ in range(800):
+        steps.append(next_sampled_step(steps[-1], 3))
+
+    for cycle in (2, 3, 8, 10):
+        shares = [sum(step % cycle == place for step in steps) * cycle / 800 for place in range(cycle)]
+        assert min(shares) > 0.7
+
+
+@pytest.mark.parametrize("width", [20, 40, 80, 200])
+def test_top_fits_any_terminal_and_keeps_the_suspect(width):
+    suspect = random.Random(width).randrange(40)
+    reports = simulate(40, 120, lambda rank, _: {"input": 0.05 * (rank == suspect)})
+    reports[0].rank.host = "\x1b[2J"
+
+    lines = [
+        text for text, _ in lay_out([overview_of(by_job(reports)["j"], diagnose(reports))], [], width, 24)
+    ]
+
+    assert len(lines) <= 24
+    assert all(len(line) <= width and line.isprintable() for line in lines)
+    assert any(line.split()[0] == f"*{suspect}" for line in lines)
