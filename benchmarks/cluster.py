@@ -19,6 +19,11 @@ from tests.support.certificates import make_certificates, tls_flags
 from tests.support.machine import ROOT, Machine
 
 FEW, MANY, ROUNDS = 13, 128, 5
+# A child's own count of its peak, because the one in its rusage starts from this process's.
+CLIENT = """import atexit, sys
+atexit.register(lambda: sys.stderr.write(open("/proc/self/status").read()))
+from gpuprof_client.cli import main
+main()"""
 
 
 def run(machine: Machine) -> Iterator[Figure]:
@@ -41,11 +46,9 @@ def run(machine: Machine) -> Iterator[Figure]:
 
 def _timed(machine: Machine, *arguments: object) -> tuple[float, float, dict]:
     """Seconds, peak megabytes and the JSON of one command."""
-    began, process = time.perf_counter(), machine.start_ctl(*arguments, "--json")
-    _, status, usage = os.wait4(process.pid, 0)
-    process.popen.returncode = status
-    assert status == 0, process.stderr
-    return time.perf_counter() - began, usage.ru_maxrss / 1e3, process.json
+    began, process = time.perf_counter(), machine.spawn(sys.executable, "-c", CLIENT, *arguments, "--json")
+    assert process.popen.wait() == 0, process.stderr
+    return time.perf_counter() - began, _peak_megabytes(process.stderr), process.json
 
 
 def _measure(nodes: int) -> dict[str, float]:
@@ -92,13 +95,14 @@ def _fetch(machine: Machine) -> Iterator[Figure]:
     certificates = make_certificates(machine.home / "certificates")
     daemon = machine.daemon("--grpc.listen-address=127.0.0.1:0", *tls_flags(certificates, "node")).process
     hosts = "--hosts=" + daemon.wait_for_output(r"commands on ([\d.:]+)")[1]
-    idle = _peak_megabytes(daemon.pid)
+    status = Path(f"/proc/{daemon.pid}/status")
+    idle = _peak_megabytes(status.read_text())
     seconds, megabytes, _ = _timed(machine, "fetch", hosts, *tls_flags(certificates, "client"))
     yield Figure("fetching 1 GB, the client", megabytes, " MB", 150, f"it took {seconds:.1f} s")
     yield Figure(
-        "fetching 1 GB, the daemon", _peak_megabytes(daemon.pid), " MB", 150, f"before: {idle:.0f} MB"
+        "fetching 1 GB, the daemon", _peak_megabytes(status.read_text()), " MB", 150, f"before: {idle:.0f} MB"
     )
 
 
-def _peak_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e3
+def _peak_megabytes(status: str) -> float:
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1e3

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from benchmarks.driven_job import JOBS
 from benchmarks.figure import Figure
 from benchmarks.timing import run_timed
-from gpuprof_agent.phases.sampler import level_for
 from tests.support.machine import BIN, Machine
 
 
 def run(machine: Machine) -> Iterator[Figure]:
+    from gpuprof_agent.phases.sampler import level_for  # It imports torch.
+
     for layers, rounds in ((2, 1500), (40, 700)):
         command = [BIN / "gpuprof-ctl", "run", "--", sys.executable, JOBS / "phased.py", layers, rounds]
         added = json.loads(run_timed(command)[1])

@@ -35,7 +35,7 @@ def overview_of(ranks: Sequence[RankState], diagnosis: Diagnosis) -> JobOverview
 
 
 def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
-    paused, spans = hang.is_paused(rank), rank.spans[-_SPANS:]
+    paused, spans = hang.is_paused(rank), rank.recent_spans[-_SPANS:]
     rate = sum(span.steps for span in spans) / sum(span.seconds for span in spans) if spans else None
     return RankOverview(
         rank=rank.rank,
@@ -52,7 +52,7 @@ def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
 
 
 def _shares(rank: RankState) -> dict[str, float] | None:
-    samples, spans = rank.samples[-_SAMPLES:], rank.spans[-_SPANS:]
+    samples, spans = rank.samples[-_SAMPLES:], rank.recent_spans[-_SPANS:]
     if not samples or not spans:
         return None
     means = [statistics.fmean(column) for column in zip(*(sample.phases for sample in samples), strict=True)]

@@ -72,8 +72,10 @@ def dead_peers(live: list[RankView]) -> list[RankView]:
     def launch(view: RankView) -> tuple[str, str, int]:
         return view.identity.job_id, view.identity.launch_id, view.identity.attempt
 
-    dead = {}
+    dead, known = {}, {view.path.name for view in live}
     for path in list_pages(live[0].path.parent)[:_MOST_PAGES]:
+        if path.name in known:
+            continue
         with contextlib.suppress(OSError, FormatError):
             view = read_page(path, even_if_dead=True, with_vitals=True)
             if view and view.pid is None and launch(view) == launch(live[0]):

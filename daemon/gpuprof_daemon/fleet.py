@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 # Each waits on the network, and one that is down holds its thread until the deadline.
 _MOST_NODES_AT_ONCE = 256
 _MOST_NAMED = 4
-_CLOCK_READINGS = 3
+_CLOCK_READINGS = 2
 
 
 class Fleet:
@@ -59,7 +59,7 @@ class Fleet:
 
 
 def clock_offset(node: Node) -> float:
-    """The node's clock minus ours, from the quickest of a few round trips. Off by at most half of it."""
+    """The node's clock minus ours, from the quicker of two round trips. Off by at most half of it."""
     readings = []
     for _ in range(_CLOCK_READINGS):
         sent = time.time()

@@ -1,5 +1,6 @@
 """The part of a stats page that diagnosis reads: sampled phases, the step-time history, and stalls."""
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -78,13 +79,16 @@ class Vitals:
     ended: bool = False
 
 
-def unpack_samples(data: bytes) -> list[Sample]:
-    return [Sample(row[0], row[1], row[2:]) for row in _rows(_SAMPLE, data)]
+def unpack_samples(data: bytes, newest: int = MOST_SAMPLES) -> list[Sample]:
+    rows = _rows(_SAMPLE, data, newest)
+    return [Sample(row[0], row[1], row[2:]) for row in rows if 0 < sum(row[2:]) < math.inf]
 
 
-def unpack_spans(data: bytes) -> list[Span]:
-    return [Span._make((*row[:8], row[8:])) for row in _rows(_SPAN, data) if row[1] > 0 and row[5] > 0]
+def unpack_spans(data: bytes, newest: int = MOST_SPANS) -> list[Span]:
+    rows = (row for row in _rows(_SPAN, data, newest) if math.isfinite(sum(row)))
+    return [Span._make((*row[:8], row[8:])) for row in rows if row[1] > 0 and row[4] > 0 and row[5] > 0]
 
 
-def _rows(layout: struct.Struct, data: bytes) -> Iterator[tuple[Any, ...]]:
-    return layout.iter_unpack(data[: len(data) - len(data) % layout.size])
+def _rows(layout: struct.Struct, data: bytes, newest: int) -> Iterator[tuple[Any, ...]]:
+    end = len(data) - len(data) % layout.size
+    return layout.iter_unpack(data[max(0, end - newest * layout.size) : end])

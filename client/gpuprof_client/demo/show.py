@@ -17,18 +17,20 @@ from typing import TypeVar
 
 from gpuprof_client import terminal
 from gpuprof_client.copying import check_writable
-from gpuprof_daemon import discovery
+from gpuprof_daemon.diagnosis import job as rules
+from gpuprof_daemon.diagnosis.result import TOO_LITTLE_DATA
+from gpuprof_daemon.vitals_reader import read_vitals
 from gpuprof_protos import places
 from gpuprof_protos.errors import GpuprofError
+from gpuprof_protos.v1.node_pb2 import RanksRequest
 
 Value = TypeVar("Value")
 
 _RANKS = 4
-_WARM_STEPS = 30
 _START_SECONDS = 300.0
 _CTL = [sys.executable, "-m", "gpuprof_client"]
 _SHOWN_METRICS = re.compile(
-    r'gpuprof_(steps_total|step_duration_seconds_sum)\{.*rank="[03]"|gpuprof_captures_total'
+    r'gpuprof_(steps_total|step_duration_seconds_sum)\{.*rank="[03]"|gpuprof_captures_total|gpuprof_finding\{'
 )
 
 
@@ -58,6 +60,7 @@ def run_demo(output: str) -> int:
         launch = [*_CTL, "run", "--job", "demo", "--", *torchrun, *script]
         job = stack.enter_context(_running(launch, environment, job_log))
 
+        terminal.say("  (train.py has a planted fault: one rank reads its data slowly.)")
         terminal.say("$ gpuprofd &")
         serve = [sys.executable, "-m", "gpuprof_daemon", "--web.listen-address=127.0.0.1:0"]
         daemon = stack.enter_context(_running(serve, environment, daemon_log))
@@ -65,8 +68,9 @@ def run_demo(output: str) -> int:
         port = _wait_for(
             lambda: re.search(r":(\d+)/metrics", daemon_log.read_text()), "gpuprofd", daemon, daemon_log
         )
-        _wait_for(lambda: _is_warm(scratch / "run"), "the job", job, job_log)
+        _wait_for(lambda: _has_a_verdict(scratch / "run"), "the job", job, job_log)
         _show(["list"], environment)
+        _show(["diagnose"], environment)
         status = _show(["capture", "--ranks", "0,3", "--steps", "20", "-o", output], environment)
         _show_metrics(int(port[1]))
     terminal.say()
@@ -106,14 +110,14 @@ def _wait_for(
             for line in log.read_text(errors="replace").splitlines()[-30:]:
                 terminal.note(line)
             raise GpuprofError(f"{what} did not start; the end of its log is above")
-        time.sleep(0.1)
+        time.sleep(0.25)
     return value
 
 
-def _is_warm(runtime_dir: Path) -> bool:
-    ranks = discovery.scan([runtime_dir]).ranks
-    return len(ranks) == _RANKS and all(
-        view.step >= _WARM_STEPS and view.stats.step_seconds for view in ranks
+def _has_a_verdict(runtime_dir: Path) -> bool:
+    jobs = rules.by_job(read_vitals([runtime_dir], RanksRequest()).ranks)
+    return any(
+        len(ranks) == _RANKS and rules.diagnose(ranks).verdict != TOO_LITTLE_DATA for ranks in jobs.values()
     )
 
 

@@ -34,11 +34,11 @@ class Change:
 
 
 def has_a_past(rank: RankState, captured: Captured) -> bool:
-    return sum(span.steps for span in captured.spans_outside(rank)) >= _FEWEST_STEPS
+    return sum(span.steps for span in captured.leave_out(rank.spans)) >= _FEWEST_STEPS
 
 
 def find_change(rank: RankState, captured: Captured) -> Change | None:
-    spans = captured.spans_outside(rank)
+    spans = captured.leave_out(rank.spans)
     recent = next((spans[-count:] for count in range(1, len(spans)) if _is_enough(spans[-count:])), None)
     if recent is None:
         return None
@@ -63,7 +63,7 @@ def explain(change: Change, peers: Sequence[RankState], captured: Captured) -> L
     summary = f"the job is {percent(cost / change.before)} slower: {change}"
     finding = LiveFinding("slowdown", [], "unknown", summary, [], "", cost, since_step=change.first_step)
     some = peers[:: max(1, len(peers) // _MOST_RANKS_READ)]
-    halves = [_split(captured.spans_outside(rank), change.first_step) for rank in some]
+    halves = [_split(captured.leave_out(rank.spans), change.first_step) for rank in some]
     delay = statistics.median(_delay(after) - _delay(before) for before, after in halves)
     sampled = [[[span for span in half if span.sampled_steps] for half in pair] for pair in halves]
     pairs = [(_phases(before), _phases(after)) for before, after in sampled if before and after]

@@ -1,7 +1,6 @@
 """One rank as the rules see it. Its times are ages, so that nodes' clocks need not agree."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +10,7 @@ from gpuprof_protos import vitals
 from gpuprof_protos.v1.node_pb2 import RankVitals
 from gpuprof_protos.vitals import Sample, Span, Vitals
 
+_RECENT = 20
 _decode = msgspec.json.Decoder(Vitals).decode
 
 
@@ -37,15 +37,15 @@ class RankState:
 
     @functools.cached_property
     def samples(self) -> list[Sample]:
-        samples = vitals.unpack_samples(self.report.samples)
-        return [sample for sample in samples if 0 < sum(sample.phases) < math.inf]
+        return vitals.unpack_samples(self.report.samples, _RECENT)
+
+    @functools.cached_property
+    def recent_spans(self) -> list[Span]:
+        return vitals.unpack_spans(self.report.spans, _RECENT)
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        spans = vitals.unpack_spans(self.report.spans)
-        return [
-            span for span in spans if math.isfinite(sum(span[3:8]) + sum(span.phases)) and span.seconds > 0
-        ]
+        return vitals.unpack_spans(self.report.spans)
 
 
 class Captured:
@@ -57,11 +57,11 @@ class Captured:
     def touches(self, first_step: int, steps: int = 1) -> bool:
         return any(first < first_step + steps and first_step <= last for first, last in self._ranges)
 
-    def spans_outside(self, rank: RankState) -> list[Span]:
+    def leave_out(self, spans: list[Span]) -> list[Span]:
         """A long span is kept: a capture is a small part of it."""
         if not self._ranges:
-            return rank.spans
-        return [span for span in rank.spans if span.steps > 4096 or not self.touches(*span[:2])]
+            return spans
+        return [span for span in spans if span.steps > 4096 or not self.touches(*span[:2])]
 
 
 def by_work(ranks: Sequence[RankState]) -> list[list[RankState]]:

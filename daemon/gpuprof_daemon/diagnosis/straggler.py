@@ -125,7 +125,7 @@ def _late_for_one_reason(steps: list[_Step]) -> list[_Step]:
 
 
 def _recent_spans(rank: RankState, captured: Captured) -> list[Span]:
-    spans = captured.spans_outside(rank)[-_WINDOW_SAMPLES:]
+    spans = captured.leave_out(rank.recent_spans)[-_WINDOW_SAMPLES:]
     return [span for span in spans if span.first_step > _WARM_UP_STEPS]
 
 
