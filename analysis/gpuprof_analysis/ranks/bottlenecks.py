@@ -133,7 +133,7 @@ _RULES = (
         _host_bound,
         "The GPU waits for the host to launch work for {time}",
         _host_evidence,
-        "Try larger batches, torch.compile, fused optimizers or CUDA graphs, and keep .item() and .cpu() out "
+        "Use larger batches, torch.compile, fused optimizers or CUDA graphs, and keep .item() and .cpu() out "
         "of the step. Profiling slows the host too, most with shapes or stacks.",
     ),
     _Rule(

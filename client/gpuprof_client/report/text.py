@@ -19,7 +19,9 @@ from gpuprof_protos.names import printable
 from gpuprof_protos.ranks import name_ranks
 
 _MOST_RANKS, _MOST_STEPS, _MOST_NAMES, _MOST_RECORDINGS = 16, 10, 5, 4
-_WIDEST = 120
+_WIDEST, _NARROWEST_NAME = 120, 30
+# A narrow terminal goes without these columns.
+_LEAST_NEEDED_FIRST = ("On", "Steps", "GB/s", "Launch delay", "Comm", "Copies", "Overlap", "Calls")
 
 
 def print_report(report: Report) -> None:
@@ -56,10 +58,17 @@ def print_table(table: Table, shown: list[int] | None = None, which: str = "") -
         else ""
     )
     terminal.say(f"{table.title}{part}")
-    headings = [heading.upper() for heading in table.headings]
-    used = sum(max(map(len, column)) + 2 for column in list(zip(headings, *rows, strict=True))[:-1])
-    room = max(30, _width() - used)
-    terminal.print_table(headings, [[*row[:-1], shortened(printable(row[-1]), room)] for row in rows])
+    columns = {heading: list(cells) for heading, *cells in zip(table.headings, *rows, strict=True)}
+    widths = {heading: max(map(len, [heading, *cells])) + 2 for heading, cells in columns.items()}
+    last = table.headings[-1]
+    widths[last] = min(widths[last] - 2, _NARROWEST_NAME)
+    for heading in _LEAST_NEEDED_FIRST:
+        if sys.stdout.isatty() and sum(widths.values()) > _width() and heading in columns:
+            del columns[heading], widths[heading]
+    if last in columns:
+        room = max(_NARROWEST_NAME, _width() - sum(widths.values()) + widths[last])
+        columns[last] = [shortened(printable(cell), room) for cell in columns[last]]
+    terminal.print_table([heading.upper() for heading in columns], zip(*columns.values(), strict=True))
 
 
 def _width() -> int:

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
@@ -20,7 +21,8 @@ Read = Callable[[Path, Callable[[int], None]], Result]
 
 # Each needs up to 150 MB for a large trace, and a login node can have hundreds of cores.
 _MOST_WORKERS = 64
-_REPORT_SECONDS = 0.1
+_REPORT_SECONDS, _CLEAN_UP_SECONDS = 0.1, 2.0
+_HEAP_SLACK_BYTES = 8 << 20
 
 
 def read_all(read: Read[Result], paths: Sequence[Path]) -> list[Result | GpuprofError]:
@@ -115,14 +117,20 @@ def _read_in_processes(
                     hand_out(connection)
     finally:
         for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join(_CLEAN_UP_SECONDS)
             process.kill()
             process.join()
     return [results[index] for index in range(len(paths))]
 
 
 def _work(read: Read[Result], paths: Sequence[Path], parent: Connection, inherited: list[Connection]) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ends any nsys, and removes its export.
     for connection in inherited:  # Or we would not notice the parent's death.
         connection.close()
+    # Freeing a large block makes glibc keep up to twice that, instead of returning it after every batch.
+    bytes(_HEAP_SLACK_BYTES)
     due = time.monotonic() + _REPORT_SECONDS
 
     def advance(_: int, done_bytes: int) -> None:
