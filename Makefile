@@ -4,16 +4,20 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := protos agent analysis daemon client
 export PATH := $(PATH):$(CURDIR)/.venv/tools/usr/bin
 
-.PHONY: demo test test-packaging lint format bench protos clean
+.PHONY: demo test test-packaging test-cluster lint format bench protos clean
 
 demo: .venv/.base
 	$(BIN)/gpuprof-ctl demo
 
 test: .venv/.dev .venv/.tools
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging and not cluster"
 
 test-packaging: .venv/.dev
 	$(BIN)/pytest -m packaging
+
+test-cluster: .venv/.dev
+	$(PIP) "ray[train]"
+	$(BIN)/pytest -m cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
