@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := protos agent analysis daemon client
+PLUGIN := protos/gpuprof_protos/libnccl-profiler-gpuprof.so
 export PATH := $(PATH):$(CURDIR)/.venv/tools/usr/bin
 
-.PHONY: demo test test-packaging test-cluster lint format bench protos clean
+.PHONY: demo test test-packaging test-cluster test-nccl plugin lint format bench protos clean
 
 demo: .venv/.base
 	$(BIN)/gpuprof-ctl demo
 
-test: .venv/.dev .venv/.tools
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging and not cluster"
+test: .venv/.dev .venv/.tools plugin
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging and not cluster and not nccl"
 
 test-packaging: .venv/.dev
 	$(BIN)/pytest -m packaging
@@ -18,6 +19,11 @@ test-packaging: .venv/.dev
 test-cluster: .venv/.dev
 	$(PIP) "ray[train]"
 	$(BIN)/pytest -m cluster
+
+test-nccl: .venv/.dev .venv/.nccl plugin
+	$(BIN)/pytest -m nccl
+
+plugin: $(PLUGIN)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,7 +37,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 # An installed package has its bytecode, so the benchmarks of start-up need it too.
-bench: .venv/.dev
+bench: .venv/.dev plugin
 	$(BIN)/python -m compileall -q $(SOURCES)
 	$(BIN)/python -m benchmarks $(ONLY)
 
@@ -39,7 +45,10 @@ protos: .venv/.dev
 	$(BIN)/python tools/generate_protos.py
 
 clean:
-	rm -rf .venv dist gpuprof-captures
+	rm -rf .venv dist gpuprof-captures $(PLUGIN)
+
+$(PLUGIN): $(wildcard nccl/src/*) nccl/compiling.py
+	$(PYTHON) nccl/compiling.py
 
 .venv/.base: pyproject.toml constraints.txt agent/gpuprof_agent.pth
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -55,4 +64,9 @@ clean:
 .venv/.tools: .venv/.base
 	-command -v promtool >/dev/null || (mkdir -p .venv/tools && cd .venv/tools \
 		&& apt-get download prometheus && for deb in *.deb; do dpkg -x "$$deb" .; done)
+	touch $@
+
+# Kept apart from the environment, where it would replace the NCCL that torch needs.
+.venv/.nccl: | .venv/.base
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/nccl nvidia-nccl-cu12==2.32.3
 	touch $@

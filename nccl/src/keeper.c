@@ -1,0 +1,80 @@
+#include "keeper.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "operations.h"
+#include "page.h"
+#include "page_file.h"
+#include "process.h"
+#include "recorder.h"
+#include "timing.h"
+
+#define PUBLISH_EVERY_NS (250 * MILLISECOND)
+#define DRAIN_EVERY_NS (5 * MILLISECOND)
+
+static _Atomic bool running;
+static _Atomic uint32_t wake_ups;
+
+void wait_for_change(_Atomic uint32_t *word, uint32_t seen, uint64_t ns) {
+    struct timespec limit = {(time_t)(ns / SECOND), (long)(ns % SECOND)};
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &limit, NULL, 0);
+}
+
+void announce_change(_Atomic uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0); }
+
+static void publish(uint64_t now) {
+    static struct backlog backlogs[MOST_COMMUNICATORS];
+    static char text[PAGE_TEXT_BYTES];
+    if (process.settings.timing) timing_sweep(now, backlogs);
+    page_file_write(text, page_compose(text, backlogs));
+}
+
+static void *keep(void *unused) {
+    prctl(PR_SET_NAME, "gpuprof-nccl");
+    if (process.settings.mode_is_unknown) warn("GPUPROF_NCCL is neither counters nor timing; using counters");
+    bool told_of_shift = false;
+    for (uint64_t publish_at = 0;;) {
+        uint32_t seen = ACQUIRE(wake_ups);
+        bool draining = recorder_work();
+        uint64_t now = now_ns();
+        if (now >= publish_at) {
+            publish(now);
+            publish_at = now + PUBLISH_EVERY_NS;
+        }
+        if (!told_of_shift && GET(broadcast_has_shifted_times)) {
+            told_of_shift = true;
+            warn("NCCL 2.31 mixes up a communicator's times after a Broadcast, so they are withheld; "
+                 "set NCCL_ALLGATHERV_ENABLE=0 to keep them");
+        }
+        wait_for_change(&wake_ups, seen, draining ? DRAIN_EVERY_NS : publish_at - now);
+    }
+    return unused;
+}
+
+void keeper_ensure_running(void) {
+    if (GET(running)) return;
+    /* The job's signals must not be delivered to our thread, nor ours (SIGPIPE, SIGXFSZ) to the job. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, keep, NULL) == 0) {
+        pthread_detach(thread);
+        RELEASE(running, true);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+bool keeper_is_running(void) { return ACQUIRE(running); }
+
+void keeper_wake(void) {
+    atomic_fetch_add(&wake_ups, 1);
+    announce_change(&wake_ups);
+}
+
+void keeper_abandon(void) { SET(running, false); }

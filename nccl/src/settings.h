@@ -1,0 +1,23 @@
+/* What the environment says: the mode, the runtime directory, and which job and rank this process is. */
+#pragma once
+
+#include <limits.h>
+
+#include "base.h"
+
+/* 128 characters of UTF-8. */
+enum { JOB_BYTES = 513 };
+
+struct settings {
+    bool timing;
+    bool mode_is_unknown;
+    char runtime_dir[PATH_MAX];
+    char job_id[JOB_BYTES], launch_id[JOB_BYTES], host[256];
+    int attempt, rank, world_size;
+};
+
+void settings_read(struct settings *settings);
+
+bool library_is_rccl(void);
+/* `inside_nccl` is any address in the library. */
+bool library_shifts_times_after_broadcast(const void *inside_nccl);
