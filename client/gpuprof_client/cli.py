@@ -25,6 +25,8 @@ _COMMANDS = {
     "cancel": "cancel",
     "report": "report",
     "bench": "bench",
+    "nccl": "nccl",
+    "nccl-plugin": "nccl_plugin",
     "doctor": "doctor",
     "demo": "demo",
 }

@@ -1,0 +1,40 @@
+"""Have the NCCL plugin record its events during a window, if NCCL has loaded it into this process."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from gpuprof_agent import failure
+from gpuprof_protos import nccl_plugin, nccl_recording
+from gpuprof_protos.files import remove
+
+# The plugin's thread has at most 4 MiB left to write, so only a stuck disk takes this long.
+_LONGEST_STOP_MS = 2000
+
+
+class NcclTimeline:
+    def __init__(self) -> None:
+        self._recording: ctypes.CDLL | None = None
+
+    def start(self, staging: Path) -> None:
+        if plugin := _loaded_plugin():
+            path = staging / nccl_recording.FILE_NAME
+            remove(path)
+            self._recording = plugin
+            plugin.gpuprof_nccl_start_recording(os.fsencode(path))
+
+    def stop(self, *, wait: bool) -> None:
+        """With `wait`, the file is whole on return. The finisher reports one that is not."""
+        plugin, self._recording = self._recording, None
+        if plugin:
+            plugin.gpuprof_nccl_stop_recording(_LONGEST_STOP_MS if wait else 0)
+
+
+def _loaded_plugin() -> ctypes.CDLL | None:
+    """Never loads it. NCCL's configuration files can name it too, hence the second guess."""
+    for path in filter(None, (os.environ.get(nccl_plugin.PLUGIN_VARIABLE), str(nccl_plugin.LIBRARY))):
+        with failure.ignoring(OSError, UnicodeError):
+            library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+            if hasattr(library, "gpuprof_nccl_start_recording"):
+                return library
+    return None
