@@ -43,63 +43,73 @@ static const struct {
     {"ncclUint8", 1},   {"ncclFloat8e4m3", 1}, {"ncclFloat8e5m2", 1},
 };
 
-/* What a string's address meant last time. Only a guess, since addresses can be reused. */
-enum { GUESSES = 512 };
-static _Atomic uint8_t name_guesses[LENGTH(sets)][GUESSES], datatype_guesses[GUESSES];
+_Atomic uint64_t remembered_names[NAME_SETS][REMEMBERED];
+static struct {
+    _Atomic uintptr_t start, end;
+} read_only[2];
 
-static inline size_t guess_index(const char *text) { return (uintptr_t)text % GUESSES; }
+void names_trust(struct address_range nccl, struct address_range program) {
+    SET(read_only[0].start, nccl.start);
+    SET(read_only[0].end, nccl.end);
+    SET(read_only[1].start, program.start);
+    SET(read_only[1].end, program.end);
+    for (size_t set = 0; set < NAME_SETS; set++) {
+        for (size_t index = 0; index < REMEMBERED; index++) SET(remembered_names[set][index], 0);
+    }
+}
+
+static bool is_constant(const char *text) {
+    for (size_t index = 0; index < LENGTH(read_only); index++) {
+        if ((uintptr_t)text >= GET(read_only[index].start) && (uintptr_t)text < GET(read_only[index].end)) return true;
+    }
+    return false;
+}
 
 static bool fits_in_a_label(const char *text) {
     size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_+-");
     return text[length] == '\0' && length < NAME_BYTES;
 }
 
-static unsigned find_or_add(enum name_set set, const char *text) {
-    unsigned other = sets[set].other;
-    if (!fits_in_a_label(text) || strcmp(text, sets[set].names[other].text) == 0) return other;
-    for (unsigned number = 0; number < other; number++) {
+/* -1 if another thread is adding a name. We may not wait for it, and to go on could add its name twice. */
+static int find_or_add(enum name_set set, const char *text) {
+    int other = (int)sets[set].other;
+    for (int number = 0; number < other; number++) {
         struct name *name = &sets[set].names[number];
         int state = ACQUIRE(name->state);
-        if (state == UNUSED && atomic_compare_exchange_strong(&name->state, &state, BEING_WRITTEN)) {
-            memcpy(name->text, text, strlen(text) + 1);
-            RELEASE(name->state, READY);
-            return number;
+        if (state == UNUSED) {
+            if (!fits_in_a_label(text) || strcmp(text, sets[set].names[other].text) == 0) break;
+            if (atomic_compare_exchange_strong(&name->state, &state, BEING_WRITTEN)) {
+                memcpy(name->text, text, strlen(text) + 1);
+                RELEASE(name->state, READY);
+                return number;
+            }
         }
-        /* We may not wait for the writer, and to go on could add its name twice. */
-        if (state == BEING_WRITTEN) break;
-        if (strcmp(name->text, text) == 0) return number;
+        if (state == BEING_WRITTEN) return -1;
+        if (name->text[0] == text[0] && strcmp(name->text, text) == 0) return number;
     }
     return other;
 }
 
-unsigned name_number(enum name_set set, const char *text) {
-    if (RARELY(!text)) text = "Unknown";
-    _Atomic uint8_t *guess = &name_guesses[set][guess_index(text)];
-    unsigned number = ACQUIRE(*guess);
-    if (RARELY(strcmp(sets[set].names[number].text, text) != 0)) {
-        number = find_or_add(set, text);
-        RELEASE(*guess, (uint8_t)number);
+static int find_size(const char *datatype) {
+    for (size_t number = 0; number < LENGTH(datatypes); number++) {
+        if (strcmp(datatypes[number].name, datatype) == 0) return (int)datatypes[number].bytes;
     }
-    return number;
+    return 0;
+}
+
+unsigned name_look_up(enum name_set set, const char *text) {
+    if (!text) return set == DATATYPES ? 0 : name_look_up(set, "Unknown");
+    int number = set == DATATYPES ? find_size(text) : find_or_add(set, text);
+    if (number < 0) return sets[set].other;
+    if (is_constant(text)) {
+        RELEASE(remembered_names[set][(uintptr_t)text % REMEMBERED], (uint64_t)(uintptr_t)text << 8 | (unsigned)number);
+    }
+    return (unsigned)number;
 }
 
 const char *name_text(enum name_set set, unsigned number) {
     const struct name *name = &sets[set].names[number];
     return ACQUIRE(name->state) == READY ? name->text : NULL;
-}
-
-unsigned element_bytes(const char *datatype) {
-    if (RARELY(!datatype)) return 0;
-    _Atomic uint8_t *guess = &datatype_guesses[guess_index(datatype)];
-    unsigned number = GET(*guess);
-    if (strcmp(datatypes[number].name, datatype) == 0) return datatypes[number].bytes;
-    for (number = 0; number < LENGTH(datatypes); number++) {
-        if (strcmp(datatypes[number].name, datatype) == 0) {
-            SET(*guess, (uint8_t)number);
-            return datatypes[number].bytes;
-        }
-    }
-    return 0;
 }
 
 const char *v1_name(enum name_set set, unsigned number) {

@@ -10,14 +10,33 @@ enum { BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, SEND_RECV, SEN
 enum { ALGORITHM_COPY_ENGINE = 7 };
 enum { PROTOCOL_NONE = 3 };
 
-enum name_set { FUNCTIONS, ALGORITHMS, PROTOCOLS };
+enum name_set { FUNCTIONS, ALGORITHMS, PROTOCOLS, DATATYPES, NAME_SETS };
+
+/* Comparing six strings would cost as much as all else that a collective does. So a string in read-only
+ * memory is remembered by its address: each word holds an address, and in its low byte the answer. */
+enum { REMEMBERED = 1024 };
+extern _Atomic uint64_t remembered_names[NAME_SETS][REMEMBERED];
+
+struct address_range {
+    uintptr_t start, end;
+};
+
+/* Says where strings cannot change, and forgets all addresses, since a library may have been replaced. */
+void names_trust(struct address_range nccl, struct address_range program);
+
+unsigned name_look_up(enum name_set set, const char *text);
 
 /* The last number of each set stands for names that did not fit. */
-unsigned name_number(enum name_set set, const char *text);
-const char *name_text(enum name_set set, unsigned number);
+static inline unsigned name_number(enum name_set set, const char *text) {
+    uint64_t word = ACQUIRE(remembered_names[set][(uintptr_t)text % REMEMBERED]);
+    return RARELY(word >> 8 != (uintptr_t)text || !text) ? name_look_up(set, text) : word & 255;
+}
 
 /* 0 for a type that we do not know. */
-unsigned element_bytes(const char *datatype);
+static inline unsigned element_bytes(const char *datatype) { return name_number(DATATYPES, datatype); }
+
+/* NULL if the number is unused. */
+const char *name_text(enum name_set set, unsigned number);
 
 const char *v1_name(enum name_set set, unsigned number);
 const char *v1_datatype(unsigned number);

@@ -11,6 +11,7 @@
 #include "abi.h"
 #include "counters.h"
 #include "keeper.h"
+#include "library.h"
 #include "operations.h"
 #include "page_file.h"
 #include "proxy.h"
@@ -68,7 +69,7 @@ static void forget_ancestor(void) {
     ring_reset();
 }
 
-static void start(unsigned version, bool rccl, bool shifts_times) {
+static void start(unsigned version, const struct library *library) {
     if (started_in_an_ancestor) {
         forget_ancestor();
     } else {
@@ -78,24 +79,24 @@ static void start(unsigned version, bool rccl, bool shifts_times) {
     process.random = random_number();
     process.started_at_ns = clock_ns(CLOCK_REALTIME);
     process.interface_version = version;
-    process.clock = clock_for(version, rccl);
+    process.clock = clock_for(version, library->is_rccl);
     SET(process_tag, process.random >> 48 | 0x8000);
     SET(own_pid, getpid());
     SET(proxy_is_counted, process.settings.timing);
-    SET(broadcast_shifts_times, process.clock == CLOCK_GPU && shifts_times);
+    SET(broadcast_shifts_times, process.clock == CLOCK_GPU && library->shifts_times_after_broadcast);
     started = true;
 }
 
 token process_attach(const struct communicator_facts *facts) {
     int saved_errno = errno;
-    /* Before our lock, since these take the loader's. */
-    bool rccl = library_is_rccl();
-    bool shifts_times = facts->version == 7 && library_shifts_times_after_broadcast(facts->mask);
+    /* Before our lock, since this takes the loader's. */
+    struct library library = library_inspect(facts->mask);
     process_lock();
-    if (!started) start(facts->version, rccl, shifts_times);
+    if (!started) start(facts->version, &library);
+    names_trust(library.constants, library.program_constants);
     keeper_ensure_running();
     /* Two copies of NCCL can differ in their clocks, and the page names only one. */
-    enum clock_source clock = clock_for(facts->version, rccl);
+    enum clock_source clock = clock_for(facts->version, library.is_rccl);
     if (clock != process.clock) clock = facts->version >= 3 ? CLOCK_WITHHELD : CLOCK_NONE;
     token context = communicator_add(facts, clock);
     /* All communicators share the mask, so a default here would end an open window. */

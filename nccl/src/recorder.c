@@ -82,6 +82,24 @@ static void append_if_room(const struct record *record) {
     }
 }
 
+static void append_names(enum name_set set, unsigned count) {
+    for (unsigned number = 0; number < count; number++) {
+        struct record record = {RECORD_NAME, .small = {(uint8_t)set, (uint8_t)number}};
+        const char *text = name_text(set, number);
+        _Static_assert(sizeof record.values == NAME_BYTES, "a name fills a record's values");
+        if (!text) continue;
+        memcpy(record.values, text, NAME_BYTES);
+        append(&record);
+    }
+}
+
+/* At the start, in case the file is cut short, and at the end, for those that are new. */
+static void append_all_names(void) {
+    append_names(FUNCTIONS, MOST_FUNCTIONS);
+    append_names(ALGORITHMS, MOST_ALGORITHMS);
+    append_names(PROTOCOLS, MOST_PROTOCOLS);
+}
+
 static void begin(void) {
     output.file = file_adopt(open(request.path, O_WRONLY | O_CREAT | O_EXCL | O_NOFOLLOW | O_CLOEXEC, 0600));
     output.has_begun = true;
@@ -89,6 +107,7 @@ static void begin(void) {
     output.written = output.waiting = 0;
     append(&(struct record){RECORD_BEGIN, .number = RECORDING_VERSION, .time = request.began_at,
                             .values = {request.wall_offset, (uint64_t)GET(own_pid)}});
+    append_all_names();
 }
 
 /* Bounded, so that a flood of events cannot keep the keeper from the page. */
@@ -102,25 +121,12 @@ static void drain(void) {
     flush();
 }
 
-static void append_names(enum name_set set, unsigned count) {
-    for (unsigned number = 0; number < count; number++) {
-        struct record record = {RECORD_NAME, .small = {(uint8_t)set, (uint8_t)number}};
-        const char *text = name_text(set, number);
-        _Static_assert(sizeof record.values == NAME_BYTES, "a name fills a record's values");
-        if (!text) continue;
-        memcpy(record.values, text, NAME_BYTES);
-        append(&record);
-    }
-}
-
 static void finish(void) {
     process_want_timeline_events(false);
     SET(ring_is_open, false);
     drain();
     record_open_steps(request.began_at, append_if_room);
-    append_names(FUNCTIONS, MOST_FUNCTIONS);
-    append_names(ALGORITHMS, MOST_ALGORITHMS);
-    append_names(PROTOCOLS, MOST_PROTOCOLS);
+    append_all_names();
     uint64_t dropped = GET(counters.dropped[DROP_TIMELINE_FULL]) - request.dropped_before;
     append(&(struct record){RECORD_END, .time = now_ns(), .values = {dropped}});
     flush();

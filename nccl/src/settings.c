@@ -1,8 +1,6 @@
 #include "settings.h"
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -96,25 +94,4 @@ void settings_read(struct settings *settings) {
     settings->mode_is_unknown = mode && !settings->timing && strcmp(mode, "counters") != 0;
     find_runtime_dir(settings->runtime_dir);
     find_identity(settings);
-}
-
-static int is_amd_library(struct dl_phdr_info *library, size_t size, void *unused) {
-    (void)size, (void)unused;
-    const char *name = library->dlpi_name;
-    return name && (strstr(name, "/librccl.") || strstr(name, "/libamdhip64."));
-}
-
-bool library_is_rccl(void) { return dl_iterate_phdr(is_amd_library, NULL) != 0; }
-
-bool library_shifts_times_after_broadcast(const void *inside_nccl) {
-    const char *setting = variable("NCCL_ALLGATHERV_ENABLE");
-    if (setting && strcmp(setting, "0") == 0) return false;
-    Dl_info where;
-    void *library = dladdr(inside_nccl, &where) ? dlopen(where.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    void *symbol = dlsym(library ? library : RTLD_DEFAULT, "ncclGetVersion");
-    int (*get_version)(int *), version = 0;
-    memcpy(&get_version, &symbol, sizeof symbol);
-    if (symbol) get_version(&version);
-    if (library) dlclose(library);
-    return version / 100 == 231;
 }

@@ -17,7 +17,3 @@ struct settings {
 };
 
 void settings_read(struct settings *settings);
-
-bool library_is_rccl(void);
-/* `inside_nccl` is any address in the library. */
-bool library_shifts_times_after_broadcast(const void *inside_nccl);

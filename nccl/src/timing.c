@@ -173,7 +173,8 @@ static __attribute__((noinline)) void record_kernel(struct flight *flight, token
                              {(uint8_t)packed_function(GET(flight->packed)), (uint8_t)detail_of(id)},
                              .id = id,
                              .parent = operation,
-                             .values = {communicator ? GET(communicator->hash) : 0, trusted ? gpu_time : 0}});
+                             .values = {communicator ? GET(communicator->hash) : 0, trusted ? gpu_time : 0,
+                                        GET(flight->context)}});
 }
 
 token start_kernel(token operation, unsigned channel, uint64_t gpu_time) {
