@@ -6,7 +6,6 @@ import sqlite3
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from gpuprof_client import CaptureOptions, GpuprofError
@@ -38,13 +37,7 @@ def assert_report_holds(result, steps):
 
 
 def assert_nothing_is_left(machine):
-    def ours():
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if "nsys" in process.name() and process.environ().get("TMPDIR") == str(machine.home):
-                    yield process
-
-    wait_until(lambda: not list(ours()), "nsys to end")
+    wait_until(lambda: not machine.nsys_processes(), "nsys to end")
     assert not list(machine.data_dir.glob("nsys-*"))
 
 
@@ -73,7 +66,7 @@ def test_a_job_is_captured_again_and_again(machine, client):
 @pytest.mark.parametrize(("how", "code"), [("exception", 1), ("SIGKILL", 128 + signal.SIGKILL)])
 def test_a_job_that_ends_in_the_window_still_gets_its_report(machine, client, how, code):
     script = "import os, sys, toy; from gpuprof_agent import lifecycle as l; "
-    script += "due = lambda s: s.phase == 'recording' and l.agent.steps.count - s.started_at_boundary == 3; "
+    script += "due = lambda s: s.phase == 'recording' and l.agent.steps.count - s.started_at_boundary == 30; "
     ending = "os.kill(os.getpid(), 9)" if how == "SIGKILL" else "1 / 0"
     script += f"toy.train(None, lambda _: due(l.agent.slot.status) and {ending})"
     job = machine.start_ctl("run", "--nsys", "--", sys.executable, "-c", script, PYTHONPATH=str(SCRIPTS))
@@ -81,9 +74,20 @@ def test_a_job_that_ends_in_the_window_still_gets_its_report(machine, client, ho
 
     (result,) = client.capture(steps=50).ranks
 
-    assert (result.state, result.steps_recorded) == ("truncated", 3)
-    assert_report_holds(result, 3)
+    assert result.state == "truncated"
+    # A process that is killed takes its last few events with it.
+    assert result.steps_recorded in (range(1, 31) if how == "SIGKILL" else [30])
+    assert_report_holds(result, result.steps_recorded)
     assert job.code == code
+    assert_nothing_is_left(machine)
+
+
+def test_a_signal_to_run_reaches_the_job_and_not_nsys(machine):
+    job = machine.train("ends_in_window.py", "never", run=["--nsys"])
+
+    job.popen.terminate()
+
+    assert job.code == 42
     assert_nothing_is_left(machine)
 
 
