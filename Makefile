@@ -45,7 +45,7 @@ protos: .venv/.dev
 	$(BIN)/python tools/generate_protos.py
 
 clean:
-	rm -rf .venv dist gpuprof-captures $(PLUGIN)
+	rm -rf .venv build dist gpuprof-captures $(PLUGIN)
 
 $(PLUGIN): $(wildcard nccl/src/*) nccl/compiling.py
 	$(PYTHON) nccl/compiling.py

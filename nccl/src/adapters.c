@@ -124,6 +124,7 @@ static token translate_3(token context, const struct descriptor_v3 *event) {
 
 static inline struct operation_facts facts_4(token context, token group, const struct coll_head_v4 *head,
                                              token call) {
+    enum kind kind = kind_of(call);
     return (struct operation_facts){context,
                                     group,
                                     head->function,
@@ -131,7 +132,7 @@ static inline struct operation_facts facts_4(token context, token group, const s
                                     .count = head->count,
                                     .sequence = head->sequence,
                                     .root_or_peer = head->root,
-                                    .already_counted = kind_of(call) == KIND_COUNTED_CALL};
+                                    .already_counted = kind == KIND_COUNTED_CALL || kind == KIND_SIZED_CALL};
 }
 
 static __attribute__((noinline)) token collective_4(token context, token group, const struct coll_v4 *coll,
@@ -149,8 +150,7 @@ static __attribute__((noinline)) token transfer_4(token context, token group, co
 }
 
 static __attribute__((noinline)) token copy_engine_6(token context, const struct coll_head_v4 *head, token call) {
-    /* It belongs to no launch, so it must not be given the latest one. */
-    struct operation_facts facts = facts_4(context, make_token(KIND_INERT, 0, 0), head, call);
+    struct operation_facts facts = facts_4(context, 0, head, call);
     return start_copy_engine_collective(&facts);
 }
 
@@ -166,12 +166,19 @@ static token translate_5(token context, const struct descriptor_v5 *event) {
     token parent = from(event->parent);
     if (event->type == EVENT_KERNEL_CHANNEL) return start_kernel(parent, event->kernel.channel, event->kernel.gpu_time);
     switch (event->type) {
+    case EVENT_GROUP_API:
+        return 0;
     case EVENT_COLL_API:
         /* A captured call runs nothing, and its replays are counted. They are numbered only under a handle. */
         if (event->coll_api.graph_captured) return make_token(KIND_INERT, 0, 0);
         return start_collective_call(context, event->coll_api.function, event->coll_api.datatype,
                                      event->coll_api.count);
     case EVENT_COLL:
+        if (kind_of(parent) == KIND_SIZED_CALL && !recording()) {
+            const struct coll_v4 *coll = &event->coll.fields;
+            return start_sized_collective(context, parent, coll->route.algorithm, coll->route.protocol,
+                                          coll->head.sequence, coll->route.channels);
+        }
         return collective_4(context, from(event->coll.group), &event->coll.fields, parent);
     case EVENT_P2P:
         return transfer_4(context, from(event->p2p.group), &event->p2p.fields);
@@ -208,7 +215,7 @@ static __attribute__((noinline)) void stop_other(token handle, enum kind kind) {
 
 static int stop(void *handle) {
     /* A kernel on the GPU's clock has ended already, with the state that carried its time. */
-    enum { NOTHING_TO_DO = 1 << KIND_INERT | 1 << KIND_COUNTED_CALL | 1 << KIND_GPU_CLOCK_KERNEL };
+    enum { NOTHING_TO_DO = 1 << KIND_INERT | 1 << KIND_COUNTED_CALL | 1 << KIND_SIZED_CALL | 1 << KIND_GPU_CLOCK_KERNEL };
     enum kind kind = kind_of(from(handle));
     if (!(NOTHING_TO_DO >> kind & 1)) stop_other(from(handle), kind);
     return 0;

@@ -12,6 +12,7 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+#define INLINE static inline __attribute__((always_inline))
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 #define GET(variable) atomic_load_explicit(&(variable), memory_order_relaxed)
@@ -41,6 +42,7 @@ enum kind {
     KIND_UNLISTED_COMMUNICATOR, /* The table was full. The serial is its size. */
     KIND_INERT,                 /* NCCL needs a handle, and we need nothing. */
     KIND_COUNTED_CALL,
+    KIND_SIZED_CALL, /* Counted too. The detail is its function, and the serial its bytes. */
     KIND_RECORDED, /* Exists only in a timeline. */
     KIND_OPERATION,
     KIND_GPU_CLOCK_KERNEL, /* Its operation's serial, with the channel as the detail. */

@@ -21,10 +21,9 @@ static void describe(struct communicator *entry, const struct communicator_facts
 
 /* Member by member, because a late callback for the last owner may still be running. */
 static void forget_history(struct communicator *entry) {
-    SET(entry->group, 0);
     SET(entry->last_queued, 0);
     SET(entry->queued, 0);
-    SET(entry->collectives, 0);
+    for (size_t side = 0; side < LENGTH(entry->collectives); side++) SET(entry->collectives[side], 0);
     SET(entry->launch, 0);
     SET(entry->times_have_drifted, false);
     SET(entry->last_finished, 0);

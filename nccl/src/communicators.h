@@ -21,8 +21,8 @@ struct busy_span {
 
 struct communicator {
     _Alignas(64) _Atomic token context; /* 0 while the entry is free. */
-    _Atomic token group;
-    _Atomic uint64_t hash, last_queued, queued, collectives;
+    _Atomic uint64_t hash, last_queued, queued;
+    _Atomic uint64_t collectives[2]; /* Counted at launch, and at the call: each by one thread at a time. */
     _Atomic int32_t size, rank; /* 0 and -1 while unknown. */
     _Atomic uint32_t launch;
     _Atomic uint8_t version, clock;

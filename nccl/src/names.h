@@ -24,7 +24,7 @@ struct address_range {
 /* Says where strings cannot change, and forgets all addresses, since a library may have been replaced. */
 void names_trust(struct address_range nccl, struct address_range program);
 
-unsigned name_look_up(enum name_set set, const char *text);
+__attribute__((cold)) unsigned name_look_up(enum name_set set, const char *text);
 
 /* The last number of each set stands for names that did not fit. */
 static inline unsigned name_number(enum name_set set, const char *text) {

@@ -19,12 +19,11 @@ struct operation {
     uint64_t share; /* The count times the element's size. */
 };
 
-static inline bool counts_per_rank(unsigned function) {
-    return function == ALL_GATHER || function == REDUCE_SCATTER || function == ALL_TO_ALL || function == GATHER ||
-           function == SCATTER;
+INLINE bool counts_per_rank(unsigned function) {
+    return (1 << ALL_GATHER | 1 << REDUCE_SCATTER | 1 << ALL_TO_ALL | 1 << GATHER | 1 << SCATTER) >> function & 1;
 }
 
-static inline bool identify(struct operation *operation, token context, const char *function, const char *datatype,
+INLINE bool identify(struct operation *operation, token context, const char *function, const char *datatype,
                             uint64_t count) {
     operation->communicator = communicator_find(context);
     if (operation->communicator) {
@@ -44,7 +43,7 @@ static inline bool identify(struct operation *operation, token context, const ch
     return true;
 }
 
-static inline void count_operation(const struct operation *operation) {
+INLINE void count_operation(const struct operation *operation) {
     if (RARELY(operation->bytes == UNKNOWN_BYTES)) {
         ADD(operation->counts->unsized, 1);
         ADD(operation->counts->unscaled_bytes, operation->share);
@@ -55,24 +54,24 @@ static inline void count_operation(const struct operation *operation) {
     ADD(operation->counts->bytes, operation->bytes);
 }
 
-static inline void count_collective(const struct operation *operation) {
+INLINE void count_collective(const struct operation *operation, bool at_call) {
     count_operation(operation);
     struct communicator *communicator = operation->communicator;
     if (!communicator) return;
-    ADD(communicator->collectives, 1);
+    SET(communicator->collectives[at_call], GET(communicator->collectives[at_call]) + 1);
     if (RARELY(operation->function == BROADCAST && GET(broadcast_shifts_times))) {
         SET(communicator->times_have_drifted, true);
         SET(broadcast_has_shifted_times, true);
     }
 }
 
-static inline void count_route(const struct operation *operation, unsigned algorithm, unsigned protocol) {
+INLINE void count_route(const struct operation *operation, unsigned algorithm, unsigned protocol) {
     ADD(operation->counts->routes[algorithm][protocol].operations, 1);
     if (operation->bytes != UNKNOWN_BYTES) ADD(operation->counts->routes[algorithm][protocol].bytes, operation->bytes);
 }
 
 /* Notes it as its communicator's latest, and gives it a slot if its end is to be seen. */
-static inline token enqueue(const struct operation *operation, token context, uint64_t sequence, unsigned channels,
+INLINE token enqueue(const struct operation *operation, token context, uint64_t sequence, unsigned channels,
                             bool end_is_reported) {
     struct communicator *communicator = operation->communicator;
     if (!communicator) return 0;
@@ -85,11 +84,11 @@ static inline token enqueue(const struct operation *operation, token context, ui
     return timing_begin(communicator, context, packed, position, operation->bytes, channels);
 }
 
-static token record_operation(struct record record, const struct operation *operation,
+INLINE token record_operation(struct record record, const struct operation *operation,
                               const struct operation_facts *facts, uint64_t sequence) {
     struct communicator *communicator = operation->communicator;
     if (!record.id) record.id = ring_new_handle();
-    record.parent = facts->group ? facts->group : communicator ? GET(communicator->group) : 0;
+    record.parent = facts->group;
     record.small[0] = (uint8_t)operation->function;
     record.number = facts->channels;
     record.values[0] = communicator ? GET(communicator->hash) : 0;
@@ -112,33 +111,41 @@ void learn_communicator(const struct operation_facts *facts, uint64_t hash, int 
     }
 }
 
-token start_group(token context) {
-    /* Never NULL: up to 2.27 that would silence the group's operations. */
-    token handle = make_token(KIND_INERT, 0, 0);
-    struct communicator *communicator = communicator_find(context);
-    if (recording()) {
-        handle = ring_new_handle();
-        ring_put((struct record){RECORD_GROUP, .id = handle, .values = {communicator ? GET(communicator->hash) : 0}});
-    }
-    if (communicator) {
-        SET(communicator->launch, GET(communicator->launch) + 1);
-        SET(communicator->group, handle);
-    }
+static __attribute__((noinline)) token record_group(struct communicator *communicator) {
+    token handle = ring_new_handle();
+    ring_put((struct record){RECORD_GROUP, .id = handle, .values = {communicator ? GET(communicator->hash) : 0}});
     return handle;
+}
+
+token start_group(token context) {
+    struct communicator *communicator = communicator_find(context);
+    if (communicator) SET(communicator->launch, GET(communicator->launch) + 1);
+    /* Never NULL: up to 2.27 that would silence the group's operations. */
+    return recording() ? record_group(communicator) : make_token(KIND_INERT, 0, 0);
 }
 
 /* Some collectives are never seen again after the call: Broadcast from 2.29, and symmetric kernels. */
 token start_collective_call(token context, const char *function, const char *datatype, uint64_t count) {
     struct operation operation;
     if (!function || !identify(&operation, context, function, datatype, count)) return make_token(KIND_INERT, 0, 0);
-    count_collective(&operation);
-    return make_token(KIND_COUNTED_CALL, 0, 0);
+    count_collective(&operation, true);
+    bool fits = operation.bytes <= SERIAL_MASK && operation.communicator;
+    return fits ? make_token(KIND_SIZED_CALL, operation.function, operation.bytes) : make_token(KIND_COUNTED_CALL, 0, 0);
 }
 
-static inline token start_routed(const struct operation_facts *facts, unsigned algorithm, unsigned protocol) {
+token start_sized_collective(token context, token call, const char *algorithm, const char *protocol, uint64_t sequence,
+                             unsigned channels) {
+    unsigned function = detail_of(call) % MOST_FUNCTIONS;
+    struct operation operation = {communicator_find(context), &shard_of(context)->functions[function], function,
+                                  .bytes = serial_of(call)};
+    count_route(&operation, name_number(ALGORITHMS, algorithm), name_number(PROTOCOLS, protocol));
+    return enqueue(&operation, context, sequence, channels, true);
+}
+
+INLINE token start_routed(const struct operation_facts *facts, unsigned algorithm, unsigned protocol) {
     struct operation operation;
     if (!identify(&operation, facts->context, facts->function, facts->datatype, facts->count)) return 0;
-    if (!facts->already_counted) count_collective(&operation);
+    if (!facts->already_counted) count_collective(&operation, false);
     count_route(&operation, algorithm, protocol);
     token handle =
         enqueue(&operation, facts->context, facts->sequence, facts->channels, algorithm != ALGORITHM_COPY_ENGINE);

@@ -144,7 +144,7 @@ static void put_communicator(struct text *text, size_t index, const struct backl
     if (GET(entry->size) > 0) put_number(text, "size", (uint64_t)GET(entry->size));
     if (entry->nodes > 0) put_number(text, "nodes", (uint64_t)entry->nodes);
     put_bytes(text, "name", entry->name);
-    put_number(text, "collectives", GET(entry->collectives));
+    put_number(text, "collectives", GET(entry->collectives[0]) + GET(entry->collectives[1]));
     put_number(text, "sends", GET(entry->transfers[0]));
     put_number(text, "receives", GET(entry->transfers[1]));
     /* In this order, so that what has finished is never ahead of what was queued. */
