@@ -28,14 +28,23 @@ struct step {
 };
 _Static_assert(sizeof(struct step) == 64, "one cache line");
 
+/* CollNet never stops its operations, and nothing tells them from those that are waiting. */
+static bool op_looks_over(void *slot) {
+    (void)slot;
+    return false;
+}
+
+/* 2.24 to 2.26 never stop a receive step. */
+static bool step_looks_over(void *slot) { return GET(((struct step *)slot)->wait) == RECEIVE_GPU; }
+
 static void evict_op(void *slot, uint64_t serial);
 static void evict_step(void *slot, uint64_t serial);
 
 static struct proxy_op ops[MOST_OPS];
 static struct step steps[MOST_STEPS];
 static _Alignas(64) _Atomic uint64_t next_op, next_step;
-static const struct pool op_pool = {&next_op, ops, MOST_OPS, sizeof *ops, evict_op};
-static const struct pool step_pool = {&next_step, steps, MOST_STEPS, sizeof *steps, evict_step};
+static const struct pool op_pool = {&next_op, ops, MOST_OPS, sizeof *ops, op_looks_over, evict_op};
+static const struct pool step_pool = {&next_step, steps, MOST_STEPS, sizeof *steps, step_looks_over, evict_step};
 
 static inline bool is_wanted(void) { return GET(proxy_is_counted) || recording(); }
 

@@ -10,6 +10,7 @@ struct pool {
     _Atomic uint64_t *next_serial;
     void *slots;
     size_t count, slot_bytes;
+    bool (*looks_over)(void *slot); /* Open, but probably only because no last event is coming. */
     void (*evict)(void *slot, uint64_t serial);
 };
 
@@ -40,18 +41,21 @@ static inline bool slot_close(void *slot, uint64_t serial) {
 static inline void slot_free(void *slot) { RELEASE(*(_Atomic uint64_t *)slot, SLOT_FREE); }
 static inline void slot_open(void *slot, uint64_t serial) { RELEASE(*(_Atomic uint64_t *)slot, open_state(serial)); }
 
-/* Passes over a few open slots before it evicts one, so that a long wait outlives busier neighbours.
+/* Passes over open slots, so that a communicator's backlog outlives its busier neighbours. The strides are long
+ * because a backlog lies in a row, and they go once around the pool before a live event is evicted.
  * The caller fills the slot and calls slot_open. NULL only if other threads held every slot tried. */
 static inline void *slot_claim(const struct pool *pool, uint64_t *serial) {
-    enum { SPARED = 3, TRIES = 8 };
+    enum { SPARED = 64, TRIES = SPARED + 4 };
     for (int try = 0; try < TRIES; try++) {
-        *serial = ADD(*pool->next_serial, 1) & SERIAL_MASK;
-        _Atomic uint64_t *slot = slot_at(pool, *serial);
-        uint64_t state = GET(*slot);
-        bool evicting = (state & 3) == SLOT_OPEN && try >= SPARED;
-        if ((state == SLOT_FREE || evicting) && atomic_compare_exchange_strong(slot, &state, SLOT_BUSY)) {
-            if (evicting) pool->evict((void *)slot, state >> 2);
-            return (void *)slot;
+        uint64_t stride = try ? pool->count / SPARED + 1 : 1;
+        *serial = (ADD(*pool->next_serial, stride) + stride - 1) & SERIAL_MASK;
+        void *slot = slot_at(pool, *serial);
+        _Atomic uint64_t *word = slot;
+        uint64_t state = GET(*word);
+        bool evicting = RARELY((state & 3) == SLOT_OPEN) && (try >= SPARED || (!try && pool->looks_over(slot)));
+        if ((state == SLOT_FREE || evicting) && atomic_compare_exchange_strong(word, &state, SLOT_BUSY)) {
+            if (evicting) pool->evict(slot, state >> 2);
+            return slot;
         }
     }
     return NULL;

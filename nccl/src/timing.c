@@ -19,6 +19,7 @@ struct flight {
     _Atomic uint32_t launch;
     _Atomic int32_t ranks;
     _Atomic uint8_t clock, expected_children;
+    _Atomic uint32_t overtaken; /* The sweep's mark. It names the event, since the slot can change hands meanwhile. */
 
     /* One of NCCL's threads reports all of an operation's children, so these need no atomic arithmetic. */
     _Alignas(64) _Atomic uint64_t first_start;
@@ -26,16 +27,16 @@ struct flight {
     _Atomic uint16_t children_started, children_ended;
     /* The sweep's own. */
     _Atomic uint16_t ended_when_swept;
-    _Atomic bool was_overtaken;
     _Atomic uint64_t quiet_since;
 };
 _Static_assert(sizeof(struct flight) == 128, "two cache lines");
 
+static bool looks_over(void *slot);
 static void evict(void *slot, uint64_t serial);
 
 static struct flight flights[MOST_IN_FLIGHT];
 static _Alignas(64) _Atomic uint64_t next_serial;
-static const struct pool pool = {&next_serial, flights, MOST_IN_FLIGHT, sizeof *flights, evict};
+static const struct pool pool = {&next_serial, flights, MOST_IN_FLIGHT, sizeof *flights, looks_over, evict};
 
 token timing_begin(struct communicator *communicator, token context, uint64_t packed, uint64_t position,
                    uint64_t bytes, unsigned channels) {
@@ -61,7 +62,7 @@ token timing_begin(struct communicator *communicator, token context, uint64_t pa
     SET(flight->children_started, 0);
     SET(flight->children_ended, 0);
     SET(flight->ended_when_swept, 0);
-    SET(flight->was_overtaken, false);
+    SET(flight->overtaken, 0);
     slot_open(flight, serial);
     return make_token(KIND_OPERATION, 0, serial);
 }
@@ -149,6 +150,8 @@ static bool is_invisible(struct flight *flight) {
     return GET(flight->clock) == CLOCK_HOST_PROXY && !GET(flight->children_started);
 }
 
+static bool looks_over(void *slot) { return may_have_finished(slot) || is_invisible(slot); }
+
 static void evict(void *slot, uint64_t serial) {
     (void)serial;
     if (may_have_finished(slot)) {
@@ -232,12 +235,13 @@ void timing_note_proxy_op(token operation, bool has_ended) {
 }
 
 /* An operation that nothing has overtaken is kept however old it is, because that is what a hang looks like. */
-static bool is_over(struct flight *flight, struct communicator *communicator, uint64_t now) {
+static bool is_over(struct flight *flight, uint64_t serial, uint64_t now) {
+    struct communicator *communicator = communicator_find(GET(flight->context));
     /* A communicator's launches run in order. Their events can be a little out of order, hence the second look. */
-    if (GET(flight->was_overtaken)) return true;
+    if (GET(flight->overtaken) == (uint32_t)open_state(serial)) return true;
     bool later_launch_finished = communicator && GET(communicator->last_finished) &&
                                  (int32_t)(GET(communicator->finished_launch) - GET(flight->launch)) > 0;
-    if (!communicator || later_launch_finished) SET(flight->was_overtaken, true);
+    if (!communicator || later_launch_finished) SET(flight->overtaken, (uint32_t)open_state(serial));
     if (!may_have_finished(flight)) return false;
     if (GET(flight->ended_when_swept) != GET(flight->children_ended)) {
         SET(flight->ended_when_swept, GET(flight->children_ended));
@@ -268,7 +272,7 @@ void timing_sweep(uint64_t now, struct backlog backlogs[MOST_COMMUNICATORS]) {
         struct flight *flight = slot_at(&pool, index);
         uint64_t serial;
         if (!slot_is_open(flight, &serial)) continue;
-        if (!is_over(flight, communicator_find(GET(flight->context)), now)) {
+        if (!is_over(flight, serial, now)) {
             if (!is_invisible(flight)) add_to_backlog(flight, serial, backlogs);
         } else if (slot_close(flight, serial)) {
             evict(flight, serial);

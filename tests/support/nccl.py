@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 from gpuprof_daemon.nccl_status import read_status
 from gpuprof_protos.files import locked
 from nccl import compiling
@@ -132,6 +134,26 @@ def callers(machine):
         yield lambda *arguments, **options: stack.enter_context(
             contextlib.closing(Caller(machine, *arguments, **options))
         )
+
+
+@pytest.fixture
+def start_caller(machine):
+    with callers(machine) as start:
+        yield start
+
+
+def assert_matches(rank, sent, *, times=True):
+    """`sent` is what the caller's `stress` says that it sent."""
+    assert by_op(rank).keys() == sent.keys()
+    for op, totals in by_op(rank).items():
+        unknowable = rank.interface_version == 3 and op in ("AllGather", "ReduceScatter")
+        assert (totals.operations, totals.bytes) == (
+            sent[op]["operations"],
+            0 if unknowable else sent[op]["bytes"],
+        )
+        if times:
+            assert totals.timed_operations == sent[op]["in_kernels"]
+            assert totals.seconds == sent[op]["duration_ns"] / 1e9
 
 
 def by_op(rank):
