@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.figure import Figure
 from gpuprof_daemon.finisher.nccl_events import read_recording
-from gpuprof_daemon.finisher.nccl_trace import write_trace
+from gpuprof_daemon.finisher.nccl_trace import convert
 from tests.support import nccl
 from tests.support.machine import Machine
 
@@ -64,11 +64,10 @@ def _in_a_capture(machine: Machine) -> Iterator[Figure]:
         caller("record")
         stopping = time.perf_counter() - began
     began = time.process_time()
-    recording = read_recording(raw.read_bytes())
     with (machine.home / "trace.gz").open("wb") as out:
-        write_trace(recording, out, 0, None)
+        gaps = convert(raw, machine.home / "absent", out, 0)
     converting = time.process_time() - began
-    assert (recording.dropped, len(recording.events)) == (0, 500_000)
+    assert (gaps, len(read_recording(raw.read_bytes()).events)) == (None, 500_000)
     yield Figure(
         "in a capture, a collective with 8 channels", statistics.median(costs) / 1000, " µs", None, "timing"
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuprof_agent.nccl_timeline import NcclTimeline
 from gpuprof_agent.recorder import CannotRecordError, NotYetError, Recorder
 from gpuprof_agent.recovery import RecoveryWatch
 from gpuprof_agent.slot import PREPARE_AHEAD, SAVING, Claim, Slot
@@ -41,6 +42,7 @@ class _Run:
     attempts_to_close: int = 0
     displaced: bool = False
     """Another profiler has taken over what ours shared with it."""
+    nccl: NcclTimeline = field(default_factory=NcclTimeline)
     closed: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -129,12 +131,14 @@ class Window:
                 return
             if run.bound_to_other_thread:
                 run.displaced = True
+                run.nccl.stop(wait=False)
                 self._slot.fail(run.claim, f"{reason}, on another thread, and the trace could not be saved")
             else:
                 self._close(run, can_wait=False)
         except Exception:
             # There may be no other chance, and a profiler left on this thread would crash the exit.
             self._run = None
+            run.nccl.stop(wait=False)
             run.recorder.abandon()
             raise
         finally:
@@ -196,6 +200,7 @@ class Window:
         run.started_at_boundary = self._steps.count
         began = self._steps.now()
         try:
+            run.nccl.start(run.claim.staging)
             run.recorder.start(self._steps.number)
             run.prepare_seconds += self._steps.now() - began
         except CannotRecordError as error:
@@ -232,6 +237,8 @@ class Window:
             return
         except CannotRecordError as lost:
             keep, error = False, str(lost)
+        # Only now: the recorder has waited for the GPU, and NCCL reports some operations only as they run.
+        run.nccl.stop(wait=keep)
         resumed_at = self._steps.now()
         run.stall_seconds += resumed_at - began
         self._undisturbed_since = self._steps.count + 1

@@ -117,6 +117,8 @@ def _print_result(capture: Capture) -> None:
         terminal.say(f"Summaries are in {capture.directory}; `gpuprof-ctl fetch` copies the traces too")
     elif not capture.finished:
         terminal.say(f"It goes on without you. Get it with: gpuprof-ctl fetch {capture.capture_id}")
+    if with_nccl := [result.rank for result in capture.ranks if result.nccl_trace]:
+        terminal.say(f"NCCL's own events are beside them in rank-N.nccl.json.gz, for {name_ranks(with_nccl)}")
 
 
 def _row(result: RankResult) -> list[object]:

@@ -13,7 +13,7 @@ _STALE_SECONDS = 5.0
 _SOURCE_NOTES = {
     "none": "Times and bandwidths need `run --nccl timing`.",
     "gpu": "Times are the GPU's, and include the wait for slower ranks.",
-    "host_kernel": "Times are the host's view of the kernels, with its polling delay; NCCL 2.27 gives the GPU's.",
+    "host_kernel": "Times are the host's, with its delay in polling kernels; NCCL 2.27 gives the GPU's.",
     "host_proxy": "Times run from queueing to the last network transfer; NCCL 2.27 gives the GPU's.",
     "withheld": "Times are withheld, because RCCL's timestamps are not nanoseconds.",
 }

@@ -22,7 +22,7 @@ _decode = msgspec.json.Decoder(Page).decode
 
 
 def read_page(path: Path) -> tuple[Page, int] | None:
-    """The page and its writer's pid (0 if hidden), or None if the writer is dead. Raises OSError or FormatError."""
+    """With its writer's pid (0 if hidden), or None if that is dead. Raises OSError or FormatError."""
     with open_regular(path) as descriptor:
         pid = owner_pid(descriptor)
         if pid is None:

@@ -67,6 +67,7 @@ class RankResult:
     nccl_trace: str | None = None
     nccl_trace_bytes: int | None = None
     nccl_trace_sha256: str | None = None
+    nccl_error: str | None = None
     summary: str | None = None
     summary_bytes: int | None = None
     summary_sha256: str | None = None

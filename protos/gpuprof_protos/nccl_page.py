@@ -1,4 +1,4 @@
-"""The layout of the page that the NCCL plugin writes. docs/nccl.md describes it; nccl/src/page.c writes it."""
+"""The layout of the NCCL plugin's page. docs/nccl.md describes it; nccl/src/page.c writes it."""
 
 import re
 import struct

@@ -1,4 +1,4 @@
-"""The records that the NCCL plugin leaves in a rank's staging directory. nccl/src/ring.h says what each holds."""
+"""The NCCL plugin's records, in a rank's staging directory. nccl/src/ring.h has their fields."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""The real libnccl 2.32.3 loads the plugin and sends it events. `make test-nccl` fetches it; no GPU is needed."""
+"""The real libnccl 2.32.3 loads the plugin and sends it events. `make test-nccl` fetches it."""
 
 import json
 import re
@@ -16,7 +16,8 @@ pytestmark = pytest.mark.nccl
 
 LIBRARY = ROOT / ".venv/nccl/nvidia/nccl/lib/libnccl.so.2"
 FIELDS = {
-    "ncclComm": "commHash rank nRanks nNodes abortFlag profilerContext profiler.workStarted profiler.workCompleted",
+    "ncclComm": "commHash rank nRanks nNodes abortFlag profilerContext "
+    "profiler.workStarted profiler.workCompleted",
     "ncclInfo": "comm coll count datatype",
     "ncclKernelPlan": "comm channelMask hasProfilerOps collTaskQueue.head p2pTaskQueue.head",
     "ncclTaskColl": "func count datatype nChannels channelHi eActivationMask collApiEventHandle eventHandle",

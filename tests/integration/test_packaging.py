@@ -1,6 +1,7 @@
 """Install as users do, in fresh environments, and run from outside the checkout."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import needs
+from tests.support import nccl, needs
 from tests.support.machine import ROOT, Machine
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
@@ -70,6 +71,36 @@ def test_the_main_job_runs_from_an_installed_copy(tmp_path, wheel, source):
         machine.wait_for_ranks()
 
 
+def test_the_wheel_ships_an_nccl_plugin_that_counts(tmp_path, wheel, machine):
+    machine.bin = install(tmp_path / "venv", wheel)
+    plugin = machine.ctl("nccl-plugin").stdout.strip()
+
+    with nccl.callers(machine) as start:
+        caller = start(NCCL_PROFILER_PLUGIN=plugin)
+        caller("init")
+        caller("op", times=3)
+        caller.status()
+
+        assert machine.ctl("nccl", "--json").json["ranks"][0]["ops"][0]["operations"] == 3
+    assert plugin.startswith(str(tmp_path))
+    assert "-py3-none-linux_" in wheel.name
+
+
+def test_without_a_compiler_it_installs_without_the_nccl_plugin_and_says_so(tmp_path, machine):
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT]
+    build = subprocess.run(command, env=os.environ | {"CC": "absent-cc"}, capture_output=True, text=True)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    machine.bin = install(tmp_path / "venv", wheel)
+
+    asked = machine.ctl("nccl-plugin")
+    job = machine.ctl("run", "--nccl", "counters", "--", "sh", "-c", "echo ${NCCL_PROFILER_PLUGIN-unset}")
+
+    assert "without its NCCL plugin: there is no C compiler" in build.stdout + build.stderr
+    assert (asked.code, asked.stdout, job.code, job.stdout) == (1, "", 0, "unset\n")
+    assert "needs a working C compiler" in asked.stderr
+    assert "needs a working C compiler" in job.stderr
+
+
 def test_client_and_daemon_work_without_torch_on_the_oldest_supported_set(tmp_path, wheel, machine):
     bin_dir = install(tmp_path / "venv", wheel, *OLDEST, python=python_3_10())
     machine.train("toy.py")
@@ -81,6 +112,13 @@ def test_client_and_daemon_work_without_torch_on_the_oldest_supported_set(tmp_pa
     assert machine.ctl("capture", "--steps", "3", "-o", "out").code == 0
     assert daemon.value("gpuprof_captures_total", state="complete") == 2
     assert machine.ctl("capture", "--steps", "x").code == 2
+    with nccl.callers(machine) as start:
+        caller = start("2.32", "timing")
+        caller("init")
+        caller("op")
+        caller.status()
+        assert "73.400" in machine.ctl("nccl").stdout
+        assert daemon.value("gpuprof_nccl_operations_total") == 1
     assert "torch is not installed" in machine.ctl("doctor").stdout
     assert "needs torch" in machine.ctl("demo").stderr
 

@@ -1,7 +1,7 @@
 """Drive the profiler code inside the real libnccl with no GPU, on hand-made records.
 
-NCCL loads the plugin, picks its version, fills the descriptors and runs its profiler thread. This script decides
-the order of the calls, and plays the GPU. Usage: real_nccl.py LIBRARY LAYOUT_AS_JSON
+NCCL loads the plugin, picks its version, fills the descriptors and runs its profiler thread.
+This script decides the order of the calls, and plays the GPU. Usage: real_nccl.py LIBRARY LAYOUT_AS_JSON
 """
 
 import ctypes

@@ -67,7 +67,7 @@ def empty_plugin():
 
 
 class Caller:
-    """A process that loads the plugin as the given release of NCCL would. nccl/tests/commands.c has its commands."""
+    """A process that uses the plugin as a release of NCCL would. See nccl/tests/commands.c."""
 
     def __init__(self, machine, release="2.32", mode=None, *, sanitizer="", wrapper=(), **variables):
         self._machine = machine

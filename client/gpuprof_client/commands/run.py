@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from gpuprof_client import processes
+from gpuprof_client import nccl_launch, processes, terminal
 from gpuprof_client.commands.options import output_option, parsed_by
 from gpuprof_client.copying import check_writable
-from gpuprof_protos import nsys, places
+from gpuprof_protos import nccl_plugin, nsys, places
 from gpuprof_protos import schedule as schedules
 from gpuprof_protos.errors import GpuprofError, UsageError
 from gpuprof_protos.names import MAX_JOB_ID_LENGTH, parse_step_function
@@ -34,6 +34,11 @@ def _checked_function(text: str) -> str:
     callback=parsed_by(_checked_function),
     help="End a step whenever this function returns.",
 )
+@click.option(
+    "--nccl",
+    type=click.Choice(nccl_plugin.MODES),
+    help="Count NCCL's operations and bytes, and add them to captures. `timing` adds durations, at a cost.",
+)
 @click.option("--nsys", "under_nsys", is_flag=True, help="Launch one rank under Nsight Systems.")
 @click.option(
     "--capture-steps",
@@ -49,6 +54,7 @@ def _checked_function(text: str) -> str:
 def command(
     job: str | None,
     step_on: str | None,
+    nccl: str | None,
     under_nsys: bool,
     arguments: tuple[str, ...],
     **schedule_flags: str | None,
@@ -68,6 +74,8 @@ def command(
     scheduled = _add_schedule(environment, schedule_flags, under_nsys)
     places.check_runtime_dir(places.runtime_dirs()[0], create=True)
     places.check_data_dir(places.data_dir())
+    if nccl and (obstacle := nccl_launch.enable(environment, nccl)):
+        terminal.warn(obstacle)
     if not under_nsys and not scheduled:
         processes.replace_this_process(arguments, environment)
     from gpuprof_client.supervisor import supervise

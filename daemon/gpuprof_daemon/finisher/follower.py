@@ -1,12 +1,19 @@
 """Follow one rank until its result is known."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from gpuprof_daemon.finisher.nsys_report import nsys_is_running, read_pointer
-from gpuprof_daemon.finisher.trace_job import FinishedTrace, TraceJob, finish_nsys_report, finish_torch_trace
+from gpuprof_daemon.finisher.trace_job import (
+    FinishedTrace,
+    TraceJob,
+    add_nccl_trace,
+    finish_nsys_report,
+    finish_torch_trace,
+)
 from gpuprof_daemon.finisher.verdict import DIED, judge_trace, take_ranks_word
 from gpuprof_daemon.page_reader import RankView
 from gpuprof_daemon.rank_progress import end_without_trace, observe
@@ -73,14 +80,18 @@ class Follower:
             judge_trace(result, outcome, self._trace)
 
     def _start_job(self, result: RankResult, outcome: Outcome, view: RankView | None) -> None:
+        staging, directory, rank = Path(self.assignment.staging), self._directory, result.rank
+
+        def start(finish: Callable[[], FinishedTrace]) -> None:
+            self.job = TraceJob(lambda: add_nccl_trace(finish(), staging, directory, rank))
+
         if self._options.backend != "cuda":
-            raw = Path(self.assignment.staging) / outcome_format.RAW_TRACE_NAME
-            self.job = TraceJob(lambda: finish_torch_trace(raw, self._directory, result.rank))
+            start(lambda: finish_torch_trace(staging / outcome_format.RAW_TRACE_NAME, directory, rank))
         elif (pointer := read_pointer(self.assignment)) is None:
             if not self._awaits_recovery(result, outcome, view):
                 take_ranks_word(result, outcome)
         elif not ((pointer.launch.deferred or outcome.error == DIED) and nsys_is_running(pointer.launch)):
-            self.job = TraceJob(lambda: finish_nsys_report(pointer, self._directory, result.rank))
+            start(lambda: finish_nsys_report(pointer, directory, rank))
 
     def _has_died(self, view: RankView | None) -> bool:
         return view.pid is None if view else _is_gone(self.assignment.pid)

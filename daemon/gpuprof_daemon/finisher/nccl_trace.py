@@ -11,7 +11,9 @@ from typing import Any, BinaryIO
 import msgspec
 from isal import igzip
 
-from gpuprof_daemon.finisher.nccl_events import Event, Recording
+from gpuprof_daemon.finisher.nccl_events import Event, Recording, read_recording
+from gpuprof_protos.files import read_small
+from gpuprof_protos.nccl_recording import MOST_RECORDS, RECORD
 
 FORMAT_VERSION = 1
 # Above any id that Linux gives a thread, and above the track of the steps.
@@ -27,7 +29,18 @@ _BASE_PERIOD_NS = 7889238 * 10**9
 _encode = msgspec.json.Encoder().encode
 
 
-def base_time_of(torch_trace: Path) -> int | None:
+def convert(records: Path, torch_trace: Path, destination: BinaryIO, rank: int) -> str | None:
+    """Returns what the trace lacks, if anything. Raises OSError or FormatError."""
+    recording = read_recording(read_small(records, MOST_RECORDS * RECORD.size))
+    write_trace(recording, destination, rank, _base_time_of(torch_trace) if torch_trace.exists() else None)
+    if recording.dropped is None:
+        return "the NCCL timeline ends early, because the plugin could not finish writing it"
+    if recording.dropped:
+        return "the NCCL timeline lacks events that did not fit, network steps first; ask for fewer steps"
+    return None
+
+
+def _base_time_of(torch_trace: Path) -> int | None:
     """Some releases of torch write it before the events, and others after."""
     with torch_trace.open("rb") as file:
         found = _BASE_TIME.search(file.read(_EDGE_BYTES))

@@ -5,17 +5,20 @@ import hashlib
 import multiprocessing
 import os
 import resource
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import BinaryIO
 
 from gpuprof_analysis.finishing import TraceFacts, finish_trace
-from gpuprof_daemon.finisher import nsys_report
+from gpuprof_daemon.finisher import nccl_trace, nsys_report
+from gpuprof_protos import nccl_recording
 from gpuprof_protos.errors import GpuprofError, describe
 from gpuprof_protos.files import private_opener, remove
-from gpuprof_protos.manifest import report_name, trace_name
+from gpuprof_protos.manifest import file_names, report_name, trace_name
 from gpuprof_protos.nsys import ReportPointer
+from gpuprof_protos.outcome import RAW_TRACE_NAME
 
 _MEMORY_CAP_BYTES = 2 << 30
 _NICENESS = 10
@@ -33,6 +36,8 @@ class FinishedTrace:
     facts: TraceFacts
     trace: StoredFile
     report: StoredFile | None = None
+    nccl_trace: StoredFile | None = None
+    nccl_error: str | None = None
 
 
 class TraceJob:
@@ -63,14 +68,28 @@ def finish_torch_trace(raw: Path, directory: Path, rank: int) -> FinishedTrace:
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES))
     destination = directory / trace_name(rank, "torch")
-    temporary = destination.with_name(f".{destination.name}.tmp")
-    try:
-        with raw.open("rb") as source, open(temporary, "wb", opener=private_opener) as out:
-            facts = finish_trace(source, out)
-        temporary.replace(destination)
-    finally:
-        remove(temporary)
+    with raw.open("rb") as source, _replacing(destination) as out:
+        facts = finish_trace(source, out)
     return FinishedTrace(facts, _describe_file(destination))
+
+
+def add_nccl_trace(finished: FinishedTrace, staging: Path, directory: Path, rank: int) -> FinishedTrace:
+    """If the rank has the NCCL plugin. Whatever goes wrong here, the rank's own trace stands."""
+    records = staging / nccl_recording.FILE_NAME
+    if not records.exists():
+        return finished
+    destination = directory / file_names(rank, "torch")["nccl_trace"]
+    try:
+        with _replacing(destination) as out:
+            gaps = nccl_trace.convert(records, staging / RAW_TRACE_NAME, out, rank)
+        return replace(finished, nccl_trace=_describe_file(destination), nccl_error=gaps)
+    except GpuprofError as error:
+        reason = str(error)
+    except OSError as error:
+        reason = describe(error)
+    except MemoryError:
+        reason = "there was too little memory"
+    return replace(finished, nccl_error=f"the NCCL timeline could not be made: {reason}")
 
 
 def finish_nsys_report(pointer: ReportPointer, directory: Path, rank: int) -> FinishedTrace:
@@ -92,6 +111,17 @@ def _run(work: Callable[[], FinishedTrace], answering: "Connection[FinishedTrace
     except MemoryError:
         answer = f"checking the trace took more than {_MEMORY_CAP_BYTES >> 30} GiB of memory"
     answering.send(answer)
+
+
+@contextlib.contextmanager
+def _replacing(destination: Path) -> Iterator[BinaryIO]:
+    temporary = destination.with_name(f".{destination.name}.tmp")
+    try:
+        with open(temporary, "wb", opener=private_opener) as out:
+            yield out
+        temporary.replace(destination)
+    finally:
+        remove(temporary)
 
 
 def _describe_file(path: Path) -> StoredFile:

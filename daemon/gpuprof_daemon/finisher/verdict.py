@@ -14,6 +14,13 @@ def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -
     facts, trace, report = finished.facts, finished.trace, finished.report
     steps = facts.steps
     result.trace, result.trace_bytes, result.trace_sha256 = trace.name, trace.size, trace.sha256
+    if nccl := finished.nccl_trace:
+        result.nccl_trace, result.nccl_trace_bytes, result.nccl_trace_sha256 = (
+            nccl.name,
+            nccl.size,
+            nccl.sha256,
+        )
+    result.nccl_error = finished.nccl_error
     if report:
         result.report, result.report_bytes, result.report_sha256 = report.name, report.size, report.sha256
         # An NVTX range opens before its step, so a window that ends early has one for a step that did not.
@@ -70,6 +77,9 @@ def add_warnings(manifest: Manifest) -> None:
         manifest.warnings.append(
             f"the ranks stopped at different steps, so their stalls add up, to at most {total}"
         )
+    for error in dict.fromkeys(result.nccl_error for result in manifest.ranks if result.nccl_error):
+        affected = name_ranks(result.rank for result in manifest.ranks if result.nccl_error == error)
+        manifest.warnings.append(f"{affected}: {error}")
     if slow := [result for result in manifest.ranks if result.recovered is False]:
         worst = max(
             slow, key=lambda result: (result.step_seconds_after or 0) / (result.step_seconds_before or 1)

@@ -7,14 +7,14 @@ from pathlib import Path
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from gpuprof_daemon import discovery
+from gpuprof_daemon import discovery, nccl_discovery
 from gpuprof_daemon.error_log import ErrorLog
-from gpuprof_daemon.metrics import captures, processes, ranks
+from gpuprof_daemon.metrics import captures, nccl, processes, ranks
 from gpuprof_daemon.metrics.snapshot import User
 from gpuprof_protos import __version__
 from gpuprof_protos.errors import GpuprofError
 
-_SOURCES = (ranks.collect, processes.collect, captures.collect)
+_SOURCES = (ranks.collect, processes.collect, captures.collect, nccl.collect)
 
 
 class NodeCollector(Collector):
@@ -50,6 +50,7 @@ class NodeCollector(Collector):
 
     def _user(self, labels: dict[str, str], directories: list[Path]) -> User:
         found = discovery.scan(directories)
-        for warning in found.warnings:
+        plugins = nccl_discovery.scan(directories, found.ranks)
+        for warning in found.warnings + plugins.warnings:
             self._errors.note("discovery", warning)
-        return User(labels, directories, found.ranks)
+        return User(labels, directories, found.ranks, plugins.views)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuprof_daemon.nccl_discovery import NcclView
 from gpuprof_daemon.page_reader import RankView
 
 
@@ -13,6 +14,7 @@ class User:
     """Empty unless the daemon serves all users."""
     runtime_dirs: list[Path]
     ranks: list[RankView]
+    nccl: list[NcclView]
 
 
 def labelled_ranks(users: list[User]) -> Iterator[tuple[RankView, dict[str, str]]]:
