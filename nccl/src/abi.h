@@ -226,43 +226,43 @@ struct profiler {
 
 #define AT(type, member, offset) _Static_assert(offsetof(struct type, member) == (offset), #type "." #member)
 #define SIZED(type, size) _Static_assert(sizeof(struct type) == (size), #type)
-#define COMMON(type)                      \
-    AT(type, parent, 8);                  \
-    AT(type, rank, 16);                   \
-    AT(type, step, 24);                   \
-    AT(type, proxy_op.pid, 24);           \
-    AT(type, proxy_op.channel, 28);       \
-    AT(type, proxy_op.peer, 32);          \
-    AT(type, proxy_op.steps, 36);         \
-    AT(type, proxy_op.chunk_bytes, 40);   \
+#define COMMON(type)                    \
+    AT(type, parent, 8);                \
+    AT(type, rank, 16);                 \
+    AT(type, step, 24);                 \
+    AT(type, proxy_op.pid, 24);         \
+    AT(type, proxy_op.channel, 28);     \
+    AT(type, proxy_op.peer, 32);        \
+    AT(type, proxy_op.steps, 36);       \
+    AT(type, proxy_op.chunk_bytes, 40); \
     AT(type, proxy_op.is_send, 44)
-#define NAMED_BY_HASH(type)               \
-    AT(type, coll.head.hash, 32);         \
-    AT(type, coll.head.sequence, 40);     \
-    AT(type, coll.head.function, 48);     \
-    AT(type, coll.head.count, 72);        \
-    AT(type, coll.head.root, 80);         \
-    AT(type, coll.head.datatype, 88);     \
-    AT(type, p2p.hash, 32);               \
-    AT(type, p2p.function, 40);           \
-    AT(type, p2p.datatype, 56);           \
-    AT(type, p2p.count, 64);              \
+#define NAMED_BY_HASH(type)           \
+    AT(type, coll.head.hash, 32);     \
+    AT(type, coll.head.sequence, 40); \
+    AT(type, coll.head.function, 48); \
+    AT(type, coll.head.count, 72);    \
+    AT(type, coll.head.root, 80);     \
+    AT(type, coll.head.datatype, 88); \
+    AT(type, p2p.hash, 32);           \
+    AT(type, p2p.function, 40);       \
+    AT(type, p2p.datatype, 56);       \
+    AT(type, p2p.count, 64);          \
     AT(type, p2p.peer, 72)
-#define NAMED_AT_INIT(type, coll, p2p)    \
-    AT(type, coll.head.sequence, 24);     \
-    AT(type, coll.head.function, 32);     \
-    AT(type, coll.head.count, 56);        \
-    AT(type, coll.head.root, 64);         \
-    AT(type, coll.head.datatype, 72);     \
-    AT(type, coll.route.channels, 80);    \
-    AT(type, coll.route.algorithm, 88);   \
-    AT(type, coll.route.protocol, 96);    \
-    AT(type, p2p.function, 24);           \
-    AT(type, p2p.datatype, 40);           \
-    AT(type, p2p.count, 48);              \
-    AT(type, p2p.peer, 56);               \
-    AT(type, p2p.channels, 60);           \
-    AT(type, kernel.channel, 24);         \
+#define NAMED_AT_INIT(type, coll, p2p)  \
+    AT(type, coll.head.sequence, 24);   \
+    AT(type, coll.head.function, 32);   \
+    AT(type, coll.head.count, 56);      \
+    AT(type, coll.head.root, 64);       \
+    AT(type, coll.head.datatype, 72);   \
+    AT(type, coll.route.channels, 80);  \
+    AT(type, coll.route.algorithm, 88); \
+    AT(type, coll.route.protocol, 96);  \
+    AT(type, p2p.function, 24);         \
+    AT(type, p2p.datatype, 40);         \
+    AT(type, p2p.count, 48);            \
+    AT(type, p2p.peer, 56);             \
+    AT(type, p2p.channels, 60);         \
+    AT(type, kernel.channel, 24);       \
     AT(type, kernel.gpu_time, 32)
 
 SIZED(profiler, 48);

@@ -27,15 +27,16 @@ static int init_3(void **context, int *mask) { return init_without_facts(3, cont
 static int init_4(void **context, int *mask, const char *name, uint64_t hash, int nodes, int size, int rank,
                   void *logger) {
     (void)logger;
-    return hand_back(context, process_attach(&(struct communicator_facts){4, mask, name, hash, nodes, size, rank}));
+    return hand_back(context,
+                     process_attach(&(struct communicator_facts){4, mask, name, hash, nodes, size, rank}));
 }
 
-#define DEFINE_INIT(version)                                                                                   \
-    static int init_##version(void **context, uint64_t hash, int *mask, const char *name, int nodes, int size, \
-                              int rank, void *logger) {                                                        \
-        (void)logger;                                                                                          \
-        struct communicator_facts facts = {version, mask, name, hash, nodes, size, rank};                      \
-        return hand_back(context, process_attach(&facts));                                                     \
+#define DEFINE_INIT(version)                                                                         \
+    static int init_##version(void **context, uint64_t hash, int *mask, const char *name, int nodes, \
+                              int size, int rank, void *logger) {                                    \
+        (void)logger;                                                                                \
+        struct communicator_facts facts = {version, mask, name, hash, nodes, size, rank};            \
+        return hand_back(context, process_attach(&facts));                                           \
     }
 DEFINE_INIT(5)
 DEFINE_INIT(6)
@@ -47,8 +48,8 @@ static int finalize(void *context) {
 }
 
 /* The events whose layout no version has changed. */
-static token start_unchanged(uint64_t type, token context, token parent, const struct proxy_op_fields *proxy_op,
-                             const int32_t *step) {
+static token start_unchanged(uint64_t type, token context, token parent,
+                             const struct proxy_op_fields *proxy_op, const int32_t *step) {
     switch (type) {
     case EVENT_GROUP:
         return start_group(context);
@@ -89,8 +90,15 @@ static token translate_1(token context, const struct descriptor_v1 *event) {
 
 static token collective_2(token context, token group, int rank, const struct coll_head_v2 *head,
                           const struct coll_route *route, uint64_t traffic_bytes) {
-    struct operation_facts facts = {context,         group,       head->function, head->datatype, route->algorithm,
-                                    route->protocol, head->count, head->sequence, .root_or_peer = head->root};
+    struct operation_facts facts = {context,
+                                    group,
+                                    head->function,
+                                    head->datatype,
+                                    route->algorithm,
+                                    route->protocol,
+                                    head->count,
+                                    head->sequence,
+                                    .root_or_peer = head->root};
     learn_communicator(&facts, head->hash, rank, traffic_bytes);
     return start_collective(&facts);
 }
@@ -145,18 +153,21 @@ static __attribute__((noinline)) token collective_4(token context, token group, 
 }
 
 static __attribute__((noinline)) token transfer_4(token context, token group, const struct p2p_v4 *p2p) {
-    return start_transfer(&(struct operation_facts){context, group, p2p->function, p2p->datatype, .count = p2p->count,
-                                                    .root_or_peer = p2p->peer, .channels = p2p->channels});
+    return start_transfer(&(struct operation_facts){context, group, p2p->function, p2p->datatype,
+                                                    .count = p2p->count, .root_or_peer = p2p->peer,
+                                                    .channels = p2p->channels});
 }
 
-static __attribute__((noinline)) token copy_engine_6(token context, const struct coll_head_v4 *head, token call) {
+static __attribute__((noinline)) token copy_engine_6(token context, const struct coll_head_v4 *head,
+                                                     token call) {
     struct operation_facts facts = facts_4(context, 0, head, call);
     return start_copy_engine_collective(&facts);
 }
 
 static token translate_4(token context, const struct descriptor_v4 *event) {
     token parent = from(event->parent);
-    if (event->type == EVENT_KERNEL_CHANNEL) return start_kernel(parent, event->kernel.channel, event->kernel.gpu_time);
+    if (event->type == EVENT_KERNEL_CHANNEL)
+        return start_kernel(parent, event->kernel.channel, event->kernel.gpu_time);
     if (event->type == EVENT_COLL) return collective_4(context, parent, &event->coll, 0);
     if (event->type == EVENT_P2P) return transfer_4(context, parent, &event->p2p);
     return START_UNCHANGED(context, event);
@@ -164,12 +175,14 @@ static token translate_4(token context, const struct descriptor_v4 *event) {
 
 static token translate_5(token context, const struct descriptor_v5 *event) {
     token parent = from(event->parent);
-    if (event->type == EVENT_KERNEL_CHANNEL) return start_kernel(parent, event->kernel.channel, event->kernel.gpu_time);
+    if (event->type == EVENT_KERNEL_CHANNEL)
+        return start_kernel(parent, event->kernel.channel, event->kernel.gpu_time);
     switch (event->type) {
     case EVENT_GROUP_API:
         return 0;
     case EVENT_COLL_API:
-        /* A captured call runs nothing, and its replays are counted. They are numbered only under a handle. */
+        /* A captured call runs nothing, and its replays are counted. They are numbered only under a handle.
+         */
         if (event->coll_api.graph_captured) return make_token(KIND_INERT, 0, 0);
         return start_collective_call(context, event->coll_api.function, event->coll_api.datatype,
                                      event->coll_api.count);
@@ -189,8 +202,8 @@ static token translate_5(token context, const struct descriptor_v5 *event) {
     }
 }
 
-#define DEFINE_START(version)                                                                       \
-    static int start_##version(void *context, void **handle, const void *descriptor) {              \
+#define DEFINE_START(version)                                                                      \
+    static int start_##version(void *context, void **handle, const void *descriptor) {             \
         return hand_back(handle, descriptor ? translate_##version(from(context), descriptor) : 0); \
     }
 DEFINE_START(1)
@@ -215,7 +228,10 @@ static __attribute__((noinline)) void stop_other(token handle, enum kind kind) {
 
 static int stop(void *handle) {
     /* A kernel on the GPU's clock has ended already, with the state that carried its time. */
-    enum { NOTHING_TO_DO = 1 << KIND_INERT | 1 << KIND_COUNTED_CALL | 1 << KIND_SIZED_CALL | 1 << KIND_GPU_CLOCK_KERNEL };
+    enum {
+        NOTHING_TO_DO = 1 << KIND_INERT | 1 << KIND_COUNTED_CALL | 1 << KIND_SIZED_CALL |
+        1 << KIND_GPU_CLOCK_KERNEL
+    };
     enum kind kind = kind_of(from(handle));
     if (!(NOTHING_TO_DO >> kind & 1)) stop_other(from(handle), kind);
     return 0;
@@ -228,7 +244,8 @@ static __attribute__((noinline)) void note_other_state(token handle, int state,
         note_proxy_step_state(handle, state, arguments);
     } else if (kind == KIND_PROXY_OP) {
         note_proxy_op_state(handle, state, arguments);
-    } else if (kind == KIND_RECORDED && state >= STATE_CTRL_IDLE && state <= STATE_CTRL_APPEND_END && recording()) {
+    } else if (kind == KIND_RECORDED && state >= STATE_CTRL_IDLE && state <= STATE_CTRL_APPEND_END &&
+               recording()) {
         uint32_t appended = arguments ? (uint32_t)arguments->appended_operations : 0;
         ring_put((struct record){RECORD_STATE, {(uint8_t)state}, .id = handle, .values = {appended}});
     } else if (kind == KIND_FOREIGN && handle) {
@@ -246,10 +263,17 @@ static int note_state(void *handle, int state, const union state_arguments *argu
 }
 
 /* With all seven, no release runs its compatibility layers, which lose and garble fields. */
-EXPORTED const struct profiler ncclProfiler_v1 = {"gpuprof", {.v1 = init_1}, start_1, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v2 = {"gpuprof", {.v1 = init_2}, start_2, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v3 = {"gpuprof", {.v1 = init_3}, start_3, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v4 = {"gpuprof", {.v4 = init_4}, start_4, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v5 = {"gpuprof", {.v5 = init_5}, start_5, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v6 = {"gpuprof", {.v5 = init_6}, start_5, stop, note_state, finalize};
-EXPORTED const struct profiler ncclProfiler_v7 = {"gpuprof", {.v5 = init_7}, start_5, stop, note_state, finalize};
+EXPORTED const struct profiler ncclProfiler_v1 = {"gpuprof", {.v1 = init_1}, start_1,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v2 = {"gpuprof", {.v1 = init_2}, start_2,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v3 = {"gpuprof", {.v1 = init_3}, start_3,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v4 = {"gpuprof", {.v4 = init_4}, start_4,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v5 = {"gpuprof", {.v5 = init_5}, start_5,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v6 = {"gpuprof", {.v5 = init_6}, start_5,
+                                                  stop,      note_state,     finalize};
+EXPORTED const struct profiler ncclProfiler_v7 = {"gpuprof", {.v5 = init_7}, start_5,
+                                                  stop,      note_state,     finalize};

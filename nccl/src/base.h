@@ -43,7 +43,7 @@ enum kind {
     KIND_INERT,                 /* NCCL needs a handle, and we need nothing. */
     KIND_COUNTED_CALL,
     KIND_SIZED_CALL, /* Counted too. The detail is its function, and the serial its bytes. */
-    KIND_RECORDED, /* Exists only in a timeline. */
+    KIND_RECORDED,   /* Exists only in a timeline. */
     KIND_OPERATION,
     KIND_GPU_CLOCK_KERNEL, /* Its operation's serial, with the channel as the detail. */
     KIND_HOST_CLOCK_KERNEL,
@@ -57,7 +57,8 @@ enum kind {
 extern _Atomic uint64_t process_tag;
 
 static inline token make_token(enum kind kind, unsigned detail, uint64_t serial) {
-    return GET(process_tag) << 48 | (uint64_t)kind << 44 | (uint64_t)(detail & 255) << 36 | (serial & SERIAL_MASK);
+    return GET(process_tag) << 48 | (uint64_t)kind << 44 | (uint64_t)(detail & 255) << 36 |
+           (serial & SERIAL_MASK);
 }
 
 static inline enum kind kind_of(token value) {

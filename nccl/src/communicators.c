@@ -7,7 +7,8 @@
 struct communicator communicators[MOST_COMMUNICATORS];
 _Atomic size_t communicators_used;
 
-static void describe(struct communicator *entry, const struct communicator_facts *facts, enum clock_source clock) {
+static void describe(struct communicator *entry, const struct communicator_facts *facts,
+                     enum clock_source clock) {
     SET(entry->hash, facts->hash);
     SET(entry->size, facts->size > 0 ? facts->size : 0);
     SET(entry->rank, facts->rank);

@@ -23,7 +23,7 @@ struct communicator {
     _Alignas(64) _Atomic token context; /* 0 while the entry is free. */
     _Atomic uint64_t hash, last_queued, queued;
     _Atomic uint64_t collectives[2]; /* Counted at launch, and at the call: each by one thread at a time. */
-    _Atomic int32_t size, rank; /* 0 and -1 while unknown. */
+    _Atomic int32_t size, rank;      /* 0 and -1 while unknown. */
     _Atomic uint32_t launch;
     _Atomic uint8_t version, clock;
     _Atomic bool times_have_drifted;
@@ -64,6 +64,8 @@ static inline struct communicator *communicator_find(token context) {
 }
 
 /* A function and a sequence number in one word, so that a reader sees them together. 0 means none. */
-static inline uint64_t pack_operation(unsigned function, uint64_t sequence) { return sequence << 8 | (function + 1); }
+static inline uint64_t pack_operation(unsigned function, uint64_t sequence) {
+    return sequence << 8 | (function + 1);
+}
 static inline unsigned packed_function(uint64_t packed) { return (unsigned)(packed & 255) - 1; }
 static inline uint64_t packed_sequence(uint64_t packed) { return packed >> 8; }

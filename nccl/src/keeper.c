@@ -25,7 +25,9 @@ void wait_for_change(_Atomic uint32_t *word, uint32_t seen, uint64_t ns) {
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &limit, NULL, 0);
 }
 
-void announce_change(_Atomic uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0); }
+void announce_change(_Atomic uint32_t *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
+}
 
 static void publish(uint64_t now) {
     static struct backlog backlogs[MOST_COMMUNICATORS];
@@ -48,8 +50,9 @@ static void *keep(void *unused) {
         }
         if (!told_of_shift && GET(broadcast_has_shifted_times)) {
             told_of_shift = true;
-            warn("NCCL 2.31 mixes up a communicator's times after a Broadcast, so they are withheld; "
-                 "set NCCL_ALLGATHERV_ENABLE=0 to keep them");
+            warn(
+                "NCCL 2.31 mixes up a communicator's times after a Broadcast, so they are withheld; "
+                "set NCCL_ALLGATHERV_ENABLE=0 to keep them");
         }
         wait_for_change(&wake_ups, seen, draining ? DRAIN_EVERY_NS : publish_at - now);
     }

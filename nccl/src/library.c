@@ -20,7 +20,8 @@ static int inspect_object(struct dl_phdr_info *object, size_t size, void *argume
     /* Segments are in order of address, and constants are in those before the first writable one. */
     struct address_range constants = {0};
     bool past_constants = false, is_the_library = false;
-    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
+    for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum;
+         segment++) {
         if (segment->p_type != PT_LOAD) continue;
         uintptr_t start = object->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
         is_the_library |= start <= search->inside && search->inside < end;

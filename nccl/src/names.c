@@ -12,13 +12,14 @@ struct name {
 #define KNOWN(text) {text, READY}
 
 static struct name functions[MOST_FUNCTIONS] = {
-    KNOWN("Broadcast"), KNOWN("Reduce"), KNOWN("AllGather"), KNOWN("ReduceScatter"),
-    KNOWN("AllReduce"), KNOWN("SendRecv"), KNOWN("Send"),    KNOWN("Recv"),
-    KNOWN("AlltoAll"),  KNOWN("Gather"), KNOWN("Scatter"),   [MOST_FUNCTIONS - 1] = KNOWN("Other"),
+    KNOWN("Broadcast"), KNOWN("Reduce"),   KNOWN("AllGather"), KNOWN("ReduceScatter"),
+    KNOWN("AllReduce"), KNOWN("SendRecv"), KNOWN("Send"),      KNOWN("Recv"),
+    KNOWN("AlltoAll"),  KNOWN("Gather"),   KNOWN("Scatter"),   [MOST_FUNCTIONS - 1] = KNOWN("Other"),
 };
 static struct name algorithms[MOST_ALGORITHMS] = {
-    KNOWN("TREE"),      KNOWN("RING"), KNOWN("COLLNET_DIRECT"), KNOWN("COLLNET_CHAIN"), KNOWN("NVLS"),
-    KNOWN("NVLS_TREE"), KNOWN("PAT"),  KNOWN("COPY_ENGINE"),    [MOST_ALGORITHMS - 1] = KNOWN("Other"),
+    KNOWN("TREE"),          KNOWN("RING"),        KNOWN("COLLNET_DIRECT"),
+    KNOWN("COLLNET_CHAIN"), KNOWN("NVLS"),        KNOWN("NVLS_TREE"),
+    KNOWN("PAT"),           KNOWN("COPY_ENGINE"), [MOST_ALGORITHMS - 1] = KNOWN("Other"),
 };
 static struct name protocols[MOST_PROTOCOLS] = {
     KNOWN("LL"), KNOWN("LL128"), KNOWN("SIMPLE"), KNOWN(""), [MOST_PROTOCOLS - 1] = KNOWN("Other"),
@@ -38,9 +39,9 @@ static const struct {
     char name[16];
     unsigned bytes;
 } datatypes[] = {
-    {"ncclInt8", 1},    {"Unknown", 1},      {"ncclInt32", 4},      {"ncclUint32", 4},     {"ncclInt64", 8},
-    {"ncclUint64", 8},  {"ncclFloat16", 2},  {"ncclFloat32", 4},    {"ncclFloat64", 8},    {"ncclBfloat16", 2},
-    {"ncclUint8", 1},   {"ncclFloat8e4m3", 1}, {"ncclFloat8e5m2", 1},
+    {"ncclInt8", 1},   {"Unknown", 1},        {"ncclInt32", 4},      {"ncclUint32", 4},  {"ncclInt64", 8},
+    {"ncclUint64", 8}, {"ncclFloat16", 2},    {"ncclFloat32", 4},    {"ncclFloat64", 8}, {"ncclBfloat16", 2},
+    {"ncclUint8", 1},  {"ncclFloat8e4m3", 1}, {"ncclFloat8e5m2", 1},
 };
 
 _Atomic uint64_t remembered_names[NAME_SETS][REMEMBERED];
@@ -60,7 +61,8 @@ void names_trust(struct address_range nccl, struct address_range program) {
 
 static bool is_constant(const char *text) {
     for (size_t index = 0; index < LENGTH(read_only); index++) {
-        if ((uintptr_t)text >= GET(read_only[index].start) && (uintptr_t)text < GET(read_only[index].end)) return true;
+        if ((uintptr_t)text >= GET(read_only[index].start) && (uintptr_t)text < GET(read_only[index].end))
+            return true;
     }
     return false;
 }
@@ -102,7 +104,8 @@ unsigned name_look_up(enum name_set set, const char *text) {
     int number = set == DATATYPES ? find_size(text) : find_or_add(set, text);
     if (number < 0) return sets[set].other;
     if (is_constant(text)) {
-        RELEASE(remembered_names[set][(uintptr_t)text % REMEMBERED], (uint64_t)(uintptr_t)text << 8 | (unsigned)number);
+        RELEASE(remembered_names[set][(uintptr_t)text % REMEMBERED],
+                (uint64_t)(uintptr_t)text << 8 | (unsigned)number);
     }
     return (unsigned)number;
 }

@@ -20,11 +20,13 @@ struct operation {
 };
 
 INLINE bool counts_per_rank(unsigned function) {
-    return (1 << ALL_GATHER | 1 << REDUCE_SCATTER | 1 << ALL_TO_ALL | 1 << GATHER | 1 << SCATTER) >> function & 1;
+    return (1 << ALL_GATHER | 1 << REDUCE_SCATTER | 1 << ALL_TO_ALL | 1 << GATHER | 1 << SCATTER) >>
+               function &
+           1;
 }
 
 INLINE bool identify(struct operation *operation, token context, const char *function, const char *datatype,
-                            uint64_t count) {
+                     uint64_t count) {
     operation->communicator = communicator_find(context);
     if (operation->communicator) {
         operation->ranks = (uint32_t)GET(operation->communicator->size);
@@ -67,12 +69,13 @@ INLINE void count_collective(const struct operation *operation, bool at_call) {
 
 INLINE void count_route(const struct operation *operation, unsigned algorithm, unsigned protocol) {
     ADD(operation->counts->routes[algorithm][protocol].operations, 1);
-    if (operation->bytes != UNKNOWN_BYTES) ADD(operation->counts->routes[algorithm][protocol].bytes, operation->bytes);
+    if (operation->bytes != UNKNOWN_BYTES)
+        ADD(operation->counts->routes[algorithm][protocol].bytes, operation->bytes);
 }
 
 /* Notes it as its communicator's latest, and gives it a slot if its end is to be seen. */
 INLINE token enqueue(const struct operation *operation, token context, uint64_t sequence, unsigned channels,
-                            bool end_is_reported) {
+                     bool end_is_reported) {
     struct communicator *communicator = operation->communicator;
     if (!communicator) return 0;
     uint64_t packed = pack_operation(operation->function, sequence);
@@ -99,21 +102,24 @@ INLINE token record_operation(struct record record, const struct operation *oper
     return record.id;
 }
 
-void learn_communicator(const struct operation_facts *facts, uint64_t hash, int rank, uint64_t traffic_bytes) {
+void learn_communicator(const struct operation_facts *facts, uint64_t hash, int rank,
+                        uint64_t traffic_bytes) {
     struct communicator *communicator = communicator_find(facts->context);
     if (!communicator) return;
     SET(communicator->hash, hash);
     SET(communicator->rank, rank);
     if (!traffic_bytes || GET(communicator->size)) return;
     uint64_t share = facts->count * element_bytes(facts->datatype);
-    if (share && counts_per_rank(name_number(FUNCTIONS, facts->function)) && traffic_bytes / share <= INT32_MAX) {
+    if (share && counts_per_rank(name_number(FUNCTIONS, facts->function)) &&
+        traffic_bytes / share <= INT32_MAX) {
         SET(communicator->size, (int32_t)(traffic_bytes / share));
     }
 }
 
 static __attribute__((noinline)) token record_group(struct communicator *communicator) {
     token handle = ring_new_handle();
-    ring_put((struct record){RECORD_GROUP, .id = handle, .values = {communicator ? GET(communicator->hash) : 0}});
+    ring_put(
+        (struct record){RECORD_GROUP, .id = handle, .values = {communicator ? GET(communicator->hash) : 0}});
     return handle;
 }
 
@@ -127,17 +133,19 @@ token start_group(token context) {
 /* Some collectives are never seen again after the call: Broadcast from 2.29, and symmetric kernels. */
 token start_collective_call(token context, const char *function, const char *datatype, uint64_t count) {
     struct operation operation;
-    if (!function || !identify(&operation, context, function, datatype, count)) return make_token(KIND_INERT, 0, 0);
+    if (!function || !identify(&operation, context, function, datatype, count))
+        return make_token(KIND_INERT, 0, 0);
     count_collective(&operation, true);
     bool fits = operation.bytes <= SERIAL_MASK && operation.communicator;
-    return fits ? make_token(KIND_SIZED_CALL, operation.function, operation.bytes) : make_token(KIND_COUNTED_CALL, 0, 0);
+    return fits ? make_token(KIND_SIZED_CALL, operation.function, operation.bytes)
+                : make_token(KIND_COUNTED_CALL, 0, 0);
 }
 
-token start_sized_collective(token context, token call, const char *algorithm, const char *protocol, uint64_t sequence,
-                             unsigned channels) {
+token start_sized_collective(token context, token call, const char *algorithm, const char *protocol,
+                             uint64_t sequence, unsigned channels) {
     unsigned function = detail_of(call) % MOST_FUNCTIONS;
-    struct operation operation = {communicator_find(context), &shard_of(context)->functions[function], function,
-                                  .bytes = serial_of(call)};
+    struct operation operation = {communicator_find(context), &shard_of(context)->functions[function],
+                                  function, .bytes = serial_of(call)};
     count_route(&operation, name_number(ALGORITHMS, algorithm), name_number(PROTOCOLS, protocol));
     return enqueue(&operation, context, sequence, channels, true);
 }
@@ -147,15 +155,16 @@ INLINE token start_routed(const struct operation_facts *facts, unsigned algorith
     if (!identify(&operation, facts->context, facts->function, facts->datatype, facts->count)) return 0;
     if (!facts->already_counted) count_collective(&operation, false);
     count_route(&operation, algorithm, protocol);
-    token handle =
-        enqueue(&operation, facts->context, facts->sequence, facts->channels, algorithm != ALGORITHM_COPY_ENGINE);
+    token handle = enqueue(&operation, facts->context, facts->sequence, facts->channels,
+                           algorithm != ALGORITHM_COPY_ENGINE);
     if (!recording()) return handle;
     struct record record = {RECORD_COLL, {0, (uint8_t)algorithm, (uint8_t)protocol}, .id = handle};
     return record_operation(record, &operation, facts, facts->sequence);
 }
 
 token start_collective(const struct operation_facts *facts) {
-    return start_routed(facts, name_number(ALGORITHMS, facts->algorithm), name_number(PROTOCOLS, facts->protocol));
+    return start_routed(facts, name_number(ALGORITHMS, facts->algorithm),
+                        name_number(PROTOCOLS, facts->protocol));
 }
 
 token start_copy_engine_collective(const struct operation_facts *facts) {
@@ -171,7 +180,8 @@ token start_transfer(const struct operation_facts *facts) {
     uint64_t sequence = 0;
     if (communicator) {
         sequence = ADD(communicator->transfers[operation.function == RECV], 1);
-        /* Before v7 nothing says when a copy to oneself or an empty transfer ends, so it would look like a hang. */
+        /* Before v7 nothing says when a copy to oneself or an empty transfer ends, so it would look like a
+         * hang. */
         bool silent = facts->root_or_peer == GET(communicator->rank) || !facts->count;
         if (!silent || GET(communicator->version) >= 7) {
             handle = enqueue(&operation, facts->context, sequence, facts->channels, true);

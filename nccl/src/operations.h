@@ -19,8 +19,8 @@ void learn_communicator(const struct operation_facts *facts, uint64_t hash, int 
 token start_group(token context);
 token start_collective_call(token context, const char *function, const char *datatype, uint64_t count);
 /* The short way for a collective whose call has KIND_SIZED_CALL, outside a capture. */
-token start_sized_collective(token context, token call, const char *algorithm, const char *protocol, uint64_t sequence,
-                             unsigned channels);
+token start_sized_collective(token context, token call, const char *algorithm, const char *protocol,
+                             uint64_t sequence, unsigned channels);
 token start_collective(const struct operation_facts *facts);
 token start_copy_engine_collective(const struct operation_facts *facts);
 token start_transfer(const struct operation_facts *facts);

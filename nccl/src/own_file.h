@@ -1,4 +1,5 @@
-/* A descriptor that the job may close behind our back, after which its number can be one of the job's files. */
+/* A descriptor that the job may close behind our back, after which its number can be one of the job's files.
+ */
 #pragma once
 
 #include <errno.h>
@@ -39,7 +40,8 @@ static inline void file_close(struct own_file *file) {
 
 static inline bool file_write(const struct own_file *file, const void *data, size_t bytes, uint64_t offset) {
     for (size_t done = 0; done < bytes;) {
-        ssize_t written = pwrite(file->descriptor, (const char *)data + done, bytes - done, (off_t)(offset + done));
+        ssize_t written =
+            pwrite(file->descriptor, (const char *)data + done, bytes - done, (off_t)(offset + done));
         if (written <= 0) return false;
         done += (size_t)written;
     }

@@ -13,6 +13,17 @@
 /* With every name and number at its longest, these fill less than the page. */
 enum { MOST_LISTED = 256, MOST_ROUTES_LISTED = 32 };
 
+/* What keeps a page consistent with those before it. */
+static struct {
+    /* A route keeps its place once it has one, so that its series never vanishes. */
+    bool listed[MOST_ALGORITHMS][MOST_PROTOCOLS];
+    unsigned places_taken;
+    /* A difference of two sums that are read a moment apart, which could dip. */
+    uint64_t busy_ns;
+} history[MOST_FUNCTIONS];
+
+void page_reset(void) { memset(history, 0, sizeof history); }
+
 struct text {
     char *start;
     size_t length;
@@ -68,34 +79,31 @@ static void put_totals(struct text *text, const char *key, const _Atomic uint64_
 }
 
 static void put_routes(struct text *text, unsigned function) {
-    /* A route keeps its place once it has one, so that its series never vanishes. */
-    static bool listed[MOST_FUNCTIONS][MOST_ALGORITHMS][MOST_PROTOCOLS];
-    static unsigned places_taken[MOST_FUNCTIONS];
     const struct function_counters *counts = &counters.shards[0].functions[function];
     put(text, "\"routes\":{");
     for (unsigned algorithm = 0; algorithm < MOST_ALGORITHMS; algorithm++) {
-        for (unsigned protocol = 0; name_text(ALGORITHMS, algorithm) && protocol < MOST_PROTOCOLS; protocol++) {
-            uint64_t operations = name_text(PROTOCOLS, protocol) ? total(&counts->routes[algorithm][protocol].operations) : 0;
-            bool *has_place = &listed[function][algorithm][protocol];
-            if (!operations || (!*has_place && places_taken[function] == MOST_ROUTES_LISTED)) continue;
-            places_taken[function] += !*has_place;
+        for (unsigned protocol = 0; name_text(ALGORITHMS, algorithm) && protocol < MOST_PROTOCOLS;
+             protocol++) {
+            uint64_t operations =
+                name_text(PROTOCOLS, protocol) ? total(&counts->routes[algorithm][protocol].operations) : 0;
+            bool *has_place = &history[function].listed[algorithm][protocol];
+            if (!operations || (!*has_place && history[function].places_taken == MOST_ROUTES_LISTED))
+                continue;
+            history[function].places_taken += !*has_place;
             *has_place = true;
             put(text, "\"%s/%s\":[%" PRIu64 ",%" PRIu64 "],", name_text(ALGORITHMS, algorithm),
-                name_text(PROTOCOLS, protocol), operations, total(&counts->routes[algorithm][protocol].bytes));
+                name_text(PROTOCOLS, protocol), operations,
+                total(&counts->routes[algorithm][protocol].bytes));
         }
     }
     end(text, '}');
 }
 
-/* The two sums are read a moment apart, so their difference could dip without this. */
-static uint64_t busy_ns_so_far[MOST_FUNCTIONS];
-
 static void put_times(struct text *text, unsigned function) {
     const struct function_counters *counts = &counters.shards[0].functions[function];
     put_totals(text, "duration_counts", counts->durations, DURATION_BUCKETS);
     uint64_t duration = total(&counts->duration_ns), overlap = total(&counts->overlap_ns);
-    uint64_t *busy = &busy_ns_so_far[function];
-    if (*busy > duration) *busy = 0; /* A forked child has started afresh. */
+    uint64_t *busy = &history[function].busy_ns;
     if (duration > overlap && duration - overlap > *busy) *busy = duration - overlap;
     put_number(text, "duration_ns", duration);
     put_number(text, "busy_ns", *busy);
@@ -126,7 +134,8 @@ static void put_functions(struct text *text) {
 
 static void put_operation(struct text *text, const char *key, uint64_t packed) {
     const char *function = packed ? name_text(FUNCTIONS, packed_function(packed)) : NULL;
-    if (function) put(text, "\"%s\":{\"op\":\"%s\",\"sequence\":%" PRIu64 "},", key, function, packed_sequence(packed));
+    if (function)
+        put(text, "\"%s\":{\"op\":\"%s\",\"sequence\":%" PRIu64 "},", key, function, packed_sequence(packed));
 }
 
 struct activity {
@@ -135,7 +144,8 @@ struct activity {
 };
 static struct activity activities[MOST_COMMUNICATORS];
 
-static void put_communicator(struct text *text, size_t index, const struct backlog *backlog, uint64_t wall_offset) {
+static void put_communicator(struct text *text, size_t index, const struct backlog *backlog,
+                             uint64_t wall_offset) {
     struct communicator *entry = &communicators[index];
     bool identified = GET(entry->version) >= 4 || GET(entry->rank) >= 0;
     put(text, "{");
@@ -169,10 +179,13 @@ static int most_recent_first(const void *left, const void *right) {
     return first_at != second_at ? (first_at < second_at ? 1 : -1) : first - second;
 }
 
-static int by_index(const void *left, const void *right) { return *(const uint16_t *)left - *(const uint16_t *)right; }
+static int by_index(const void *left, const void *right) {
+    return *(const uint16_t *)left - *(const uint16_t *)right;
+}
 
 /* If there are too many, those that are waiting or were used most recently. */
-static void put_communicators(struct text *text, const struct backlog *backlogs, uint64_t now, uint64_t wall_offset) {
+static void put_communicators(struct text *text, const struct backlog *backlogs, uint64_t now,
+                              uint64_t wall_offset) {
     static uint16_t order[MOST_COMMUNICATORS];
     size_t live = 0;
     for (size_t index = 0; index < GET(communicators_used); index++) {
@@ -227,7 +240,8 @@ static void put_drops(struct text *text) {
         [DROP_TABLE_FULL] = "table_full",     [DROP_TIMELINE_FULL] = "timeline_full",
     };
     put(text, "\"dropped\":{");
-    for (size_t reason = 0; reason < DROP_REASONS; reason++) put_number(text, reasons[reason], GET(counters.dropped[reason]));
+    for (size_t reason = 0; reason < DROP_REASONS; reason++)
+        put_number(text, reasons[reason], GET(counters.dropped[reason]));
     end(text, '}');
 }
 

@@ -20,7 +20,8 @@ struct half_header {
     uint64_t generation;
     uint32_t checksum, unused;
 };
-_Static_assert(sizeof(struct half_header) + PAGE_TEXT_BYTES == PAGE_HALF_BYTES, "the header and text fill a half");
+_Static_assert(sizeof(struct half_header) + PAGE_TEXT_BYTES == PAGE_HALF_BYTES,
+               "the header and text fill a half");
 
 static struct own_file page;
 static uint64_t generation;
@@ -39,7 +40,8 @@ static uint32_t checksum(const char *text, size_t length) {
         }
     }
     uint32_t sum = UINT32_MAX;
-    for (size_t index = 0; index < length; index++) sum = sum >> 8 ^ table[(sum ^ (uint8_t)text[index]) & 255];
+    for (size_t index = 0; index < length; index++)
+        sum = sum >> 8 ^ table[(sum ^ (uint8_t)text[index]) & 255];
     return ~sum;
 }
 
@@ -55,7 +57,8 @@ static bool write_half(const char *text, size_t length) {
                                  generation,
                                  .checksum = checksum(text, length)};
     uint64_t offset = generation % 2 * PAGE_HALF_BYTES;
-    if (!file_write(&page, text, length, offset + sizeof header) || !file_write(&page, &header, sizeof header, offset)) {
+    if (!file_write(&page, text, length, offset + sizeof header) ||
+        !file_write(&page, &header, sizeof header, offset)) {
         return false;
     }
     generation++;
@@ -89,7 +92,8 @@ static const char *open_directory(int *directory) {
 }
 
 static bool is_abandoned_page(int directory, const char *name) {
-    if (strspn(name, "0123456789abcdef") != TOKEN_DIGITS || strcmp(name + TOKEN_DIGITS, SUFFIX) != 0) return false;
+    if (strspn(name, "0123456789abcdef") != TOKEN_DIGITS || strcmp(name + TOKEN_DIGITS, SUFFIX) != 0)
+        return false;
     int descriptor = openat(directory, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (descriptor < 0) return false;
     struct flock holder = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
@@ -115,7 +119,8 @@ static void remove_abandoned_pages(int directory) {
 /* Locked and filled before it gets its name, so that nobody takes it for a dead process's. */
 static const char *create_in(int directory, const char *text, size_t length) {
     char name[32], temporary[40];
-    snprintf(name, sizeof name, "%012" PRIx64 SUFFIX, process.random & ((UINT64_C(1) << 4 * TOKEN_DIGITS) - 1));
+    snprintf(name, sizeof name, "%012" PRIx64 SUFFIX,
+             process.random & ((UINT64_C(1) << 4 * TOKEN_DIGITS) - 1));
     snprintf(temporary, sizeof temporary, ".%s.tmp", name);
     if (!GET(path_is_set)) {
         snprintf(path, sizeof path, "%s/%s", process.settings.runtime_dir, name);
@@ -124,7 +129,8 @@ static const char *create_in(int directory, const char *text, size_t length) {
     remove_abandoned_pages(directory);
     generation += generation % 2; /* A reader looks for the version at the start of the file. */
     page = file_adopt(openat(directory, temporary, O_RDWR | O_CREAT | O_EXCL | O_NOFOLLOW | O_CLOEXEC, 0600));
-    if (page.is_open && take_lock() && write_half(text, length) && renameat(directory, temporary, directory, name) == 0) {
+    if (page.is_open && take_lock() && write_half(text, length) &&
+        renameat(directory, temporary, directory, name) == 0) {
         if (atomic_load(&exiting)) unlinkat(directory, name, 0);
         return NULL;
     }

@@ -1,4 +1,5 @@
-/* The page's file. It is written and never mapped, because truncating a mapped file kills the job with SIGBUS. */
+/* The page's file. It is written and never mapped, because truncating a mapped file kills the job with
+ * SIGBUS. */
 #pragma once
 
 #include "base.h"

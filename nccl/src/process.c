@@ -13,6 +13,7 @@
 #include "keeper.h"
 #include "library.h"
 #include "operations.h"
+#include "page.h"
 #include "page_file.h"
 #include "proxy.h"
 #include "recorder.h"
@@ -48,7 +49,9 @@ static int lasting_events(unsigned version) {
     return events | EVENT_PROXY_OP | EVENT_PROXY_STEP | (version >= 3 ? EVENT_KERNEL_CHANNEL : 0);
 }
 
-static int timeline_events(void) { return (EVENT_PROXY_OP | EVENT_PROXY_STEP | EVENT_PROXY_CTRL) & ~lasting_events(1); }
+static int timeline_events(void) {
+    return (EVENT_PROXY_OP | EVENT_PROXY_STEP | EVENT_PROXY_CTRL) & ~lasting_events(1);
+}
 
 /* The child has none of our threads, and a lock may have been held by one that was not copied. */
 static void abandon_in_child(void) {
@@ -67,6 +70,7 @@ static void forget_ancestor(void) {
     timing_reset();
     proxy_reset();
     ring_reset();
+    page_reset();
 }
 
 static void start(unsigned version, const struct library *library) {

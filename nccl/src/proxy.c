@@ -44,7 +44,8 @@ static struct proxy_op ops[MOST_OPS];
 static struct step steps[MOST_STEPS];
 static _Alignas(64) _Atomic uint64_t next_op, next_step;
 static const struct pool op_pool = {&next_op, ops, MOST_OPS, sizeof *ops, op_looks_over, evict_op};
-static const struct pool step_pool = {&next_step, steps, MOST_STEPS, sizeof *steps, step_looks_over, evict_step};
+static const struct pool step_pool = {&next_step,    steps,           MOST_STEPS,
+                                      sizeof *steps, step_looks_over, evict_step};
 
 static inline bool is_wanted(void) { return GET(proxy_is_counted) || recording(); }
 
@@ -84,17 +85,19 @@ token start_proxy_op(token context, token parent, const struct proxy_op_fields *
     token handle = make_token(KIND_PROXY_OP, 0, serial);
     if (recording()) {
         struct communicator *communicator = communicator_find(context);
-        ring_put((struct record){RECORD_PROXY_OP,
-                                 {fields->is_send != 0, fields->channel, foreign},
-                                 .id = handle,
-                                 .parent = parent,
-                                 .values = {communicator ? GET(communicator->hash) : 0, (uint32_t)fields->peer,
-                                            (uint32_t)fields->steps, (uint32_t)fields->chunk_bytes}});
+        ring_put(
+            (struct record){RECORD_PROXY_OP,
+                            {fields->is_send != 0, fields->channel, foreign},
+                            .id = handle,
+                            .parent = parent,
+                            .values = {communicator ? GET(communicator->hash) : 0, (uint32_t)fields->peer,
+                                       (uint32_t)fields->steps, (uint32_t)fields->chunk_bytes}});
     }
     return handle;
 }
 
-/* v1 to v3 give a running total. NCCL does not clear it between operations, so the first one is the baseline. */
+/* v1 to v3 give a running total. NCCL does not clear it between operations, so the first one is the baseline.
+ */
 void note_proxy_op_state(token handle, int state, const union state_arguments *arguments) {
     if (state < 0 || state > STATE_OP_LAST_RECEIVE || !arguments) return;
     struct proxy_op *op = find(&op_pool, handle);
@@ -203,7 +206,8 @@ token start_proxy_control(token context) {
     /* A shared proxy can outlive the communicator that it names. */
     struct communicator *communicator = communicator_find(context);
     token handle = ring_new_handle();
-    struct record record = {RECORD_PROXY_CTRL, .id = handle, .values = {communicator ? GET(communicator->hash) : 0}};
+    struct record record = {RECORD_PROXY_CTRL, .id = handle,
+                            .values = {communicator ? GET(communicator->hash) : 0}};
     return ring_put(record) ? handle : 0;
 }
 

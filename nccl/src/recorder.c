@@ -61,8 +61,9 @@ int gpuprof_nccl_stop_recording(int timeout_ms) {
 
 static void flush(void) {
     size_t bytes = output.waiting * sizeof(struct record);
-    output.has_failed = output.has_failed || !file_is_usable(&output.file) ||
-                        !file_write(&output.file, output.batch, bytes, output.written * sizeof(struct record));
+    output.has_failed =
+        output.has_failed || !file_is_usable(&output.file) ||
+        !file_write(&output.file, output.batch, bytes, output.written * sizeof(struct record));
     output.written += output.waiting;
     output.waiting = 0;
 }

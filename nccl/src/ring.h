@@ -6,11 +6,12 @@
 
 enum record_type {
     RECORD_GROUP = 1,
-    RECORD_COLL,       /* small: function, algorithm, protocol. values: hash, sequence, bytes, size and root. */
-    RECORD_P2P,        /* The same, with the peer for the root. */
-    RECORD_KERNEL,     /* small: function, channel. values: hash, GPU time or 0, context. */
-    RECORD_PROXY_OP,   /* small: is a send, channel, is another process's. values: hash, peer, steps, chunk. */
-    RECORD_PROXY_STEP, /* A whole step. small: is a send, was stopped. values: end, bytes, two waits' lengths. */
+    RECORD_COLL,     /* small: function, algorithm, protocol. values: hash, sequence, bytes, size and root. */
+    RECORD_P2P,      /* The same, with the peer for the root. */
+    RECORD_KERNEL,   /* small: function, channel. values: hash, GPU time or 0, context. */
+    RECORD_PROXY_OP, /* small: is a send, channel, is another process's. values: hash, peer, steps, chunk. */
+    RECORD_PROXY_STEP, /* A whole step. small: is a send, was stopped. values: end, bytes, two waits' lengths.
+                        */
     RECORD_PROXY_CTRL,
     RECORD_STATE, /* small: state. values: its argument. */
     RECORD_STOP,  /* values: GPU time or 0. */

@@ -67,7 +67,8 @@ static void find_identity(struct settings *settings) {
     if (job) {
         snprintf(settings->job_id, JOB_BYTES, "%s", job);
     } else {
-        snprintf(settings->job_id, JOB_BYTES, "%.40s-%.400s", program_invocation_short_name, settings->launch_id);
+        snprintf(settings->job_id, JOB_BYTES, "%.40s-%.400s", program_invocation_short_name,
+                 settings->launch_id);
     }
     gethostname(settings->host, sizeof settings->host - 1);
 }
@@ -78,7 +79,8 @@ static void find_runtime_dir(char path[PATH_MAX]) {
     struct stat info;
     if (!chosen) {
         bool system_wide = stat("/run/gpuprof", &info) == 0 && S_ISDIR(info.st_mode);
-        snprintf(path, PATH_MAX, system_wide ? "/run/gpuprof/%u" : "/dev/shm/gpuprof-%u", (unsigned)geteuid());
+        snprintf(path, PATH_MAX, system_wide ? "/run/gpuprof/%u" : "/dev/shm/gpuprof-%u",
+                 (unsigned)geteuid());
         return;
     }
     size_t used = chosen[0] != '/' && getcwd(path, PATH_MAX / 2) ? strlen(path) : 0;

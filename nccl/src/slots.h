@@ -39,20 +39,24 @@ static inline bool slot_close(void *slot, uint64_t serial) {
 }
 
 static inline void slot_free(void *slot) { RELEASE(*(_Atomic uint64_t *)slot, SLOT_FREE); }
-static inline void slot_open(void *slot, uint64_t serial) { RELEASE(*(_Atomic uint64_t *)slot, open_state(serial)); }
+static inline void slot_open(void *slot, uint64_t serial) {
+    RELEASE(*(_Atomic uint64_t *)slot, open_state(serial));
+}
 
-/* Passes over open slots, so that a communicator's backlog outlives its busier neighbours. The strides are long
- * because a backlog lies in a row, and they go once around the pool before a live event is evicted.
- * The caller fills the slot and calls slot_open. NULL only if other threads held every slot tried. */
+/* Passes over open slots, so that a communicator's backlog outlives its busier neighbours. The strides are
+ * long because a backlog lies in a row, and they go once around the pool before a live event is evicted. The
+ * caller fills the slot and calls slot_open. NULL only if other threads held every slot tried. */
 static inline void *slot_claim(const struct pool *pool, uint64_t *serial) {
     enum { SPARED = 64, TRIES = SPARED + 4 };
-    for (int try = 0; try < TRIES; try++) {
-        uint64_t stride = try ? pool->count / SPARED + 1 : 1;
+    for (int try = 0; try < TRIES; try ++) {
+        uint64_t stride = try
+            ? pool->count / SPARED + 1 : 1;
         *serial = (ADD(*pool->next_serial, stride) + stride - 1) & SERIAL_MASK;
         void *slot = slot_at(pool, *serial);
         _Atomic uint64_t *word = slot;
         uint64_t state = GET(*word);
-        bool evicting = RARELY((state & 3) == SLOT_OPEN) && (try >= SPARED || (!try && pool->looks_over(slot)));
+        bool evicting =
+            RARELY((state & 3) == SLOT_OPEN) && (try >= SPARED || (!try && pool->looks_over(slot)));
         if ((state == SLOT_FREE || evicting) && atomic_compare_exchange_strong(word, &state, SLOT_BUSY)) {
             if (evicting) pool->evict(slot, state >> 2);
             return slot;

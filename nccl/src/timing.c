@@ -19,7 +19,8 @@ struct flight {
     _Atomic uint32_t launch;
     _Atomic int32_t ranks;
     _Atomic uint8_t clock, expected_children;
-    _Atomic uint32_t overtaken; /* The sweep's mark. It names the event, since the slot can change hands meanwhile. */
+    _Atomic uint32_t
+        overtaken; /* The sweep's mark. It names the event, since the slot can change hands meanwhile. */
 
     /* One of NCCL's threads reports all of an operation's children, so these need no atomic arithmetic. */
     _Alignas(64) _Atomic uint64_t first_start;
@@ -81,7 +82,8 @@ static uint64_t bus_bytes(unsigned function, uint64_t bytes, uint64_t ranks) {
     }
 }
 
-/* Operations fused into one launch each get about the whole launch's time. This is the part counted already. */
+/* Operations fused into one launch each get about the whole launch's time. This is the part counted already.
+ */
 static uint64_t overlap_with_launch(struct communicator *communicator, unsigned function, uint32_t launch,
                                     uint64_t start, uint64_t end) {
     struct busy_span *span = &communicator->busy[function == SEND ? 1 : function == RECV ? 2 : 0];
@@ -100,9 +102,10 @@ static uint64_t overlap_with_launch(struct communicator *communicator, unsigned 
 
 static void count_duration(struct flight *flight, struct communicator *communicator) {
     uint64_t start = GET(flight->first_start), end = GET(flight->last_end), duration = end - start;
-    bool too_long = duration > PLAUSIBLE_EXCESS_NS &&
-                    duration - PLAUSIBLE_EXCESS_NS > now_ns() - GET(flight->queued_at);
-    if (RARELY(!start || end <= start || too_long || (communicator && GET(communicator->times_have_drifted)))) {
+    bool too_long =
+        duration > PLAUSIBLE_EXCESS_NS && duration - PLAUSIBLE_EXCESS_NS > now_ns() - GET(flight->queued_at);
+    if (RARELY(!start || end <= start || too_long ||
+               (communicator && GET(communicator->times_have_drifted)))) {
         count_drop(DROP_IMPLAUSIBLE_TIME);
         return;
     }
@@ -110,7 +113,8 @@ static void count_duration(struct flight *flight, struct communicator *communica
     struct function_counters *counts = &shard_of(GET(flight->context))->functions[function];
     ADD(counts->durations[duration_bucket(duration)], 1);
     ADD(counts->duration_ns, duration);
-    uint64_t overlap = communicator ? overlap_with_launch(communicator, function, GET(flight->launch), start, end) : 0;
+    uint64_t overlap =
+        communicator ? overlap_with_launch(communicator, function, GET(flight->launch), start, end) : 0;
     if (overlap) ADD(counts->overlap_ns, overlap);
     uint64_t bytes = GET(flight->bytes);
     if (RARELY(bytes == UNKNOWN_BYTES)) {
@@ -171,7 +175,8 @@ static inline struct flight *find_parent(token operation) {
 static __attribute__((noinline)) void record_kernel(struct flight *flight, token id, token operation,
                                                     uint64_t gpu_time) {
     struct communicator *communicator = communicator_find(GET(flight->context));
-    bool trusted = kind_of(id) == KIND_GPU_CLOCK_KERNEL && communicator && !GET(communicator->times_have_drifted);
+    bool trusted =
+        kind_of(id) == KIND_GPU_CLOCK_KERNEL && communicator && !GET(communicator->times_have_drifted);
     ring_put((struct record){RECORD_KERNEL,
                              {(uint8_t)packed_function(GET(flight->packed)), (uint8_t)detail_of(id)},
                              .id = id,
@@ -194,7 +199,8 @@ token start_kernel(token operation, unsigned channel, uint64_t gpu_time) {
     bool on_gpu_clock = GET(flight->clock) == CLOCK_GPU;
     uint64_t start = on_gpu_clock ? gpu_time : now_ns();
     if (start < GET(flight->first_start)) SET(flight->first_start, start);
-    token handle = make_token(on_gpu_clock ? KIND_GPU_CLOCK_KERNEL : KIND_HOST_CLOCK_KERNEL, channel, operation);
+    token handle =
+        make_token(on_gpu_clock ? KIND_GPU_CLOCK_KERNEL : KIND_HOST_CLOCK_KERNEL, channel, operation);
     if (recording()) record_kernel(flight, handle, operation, gpu_time);
     return handle;
 }
@@ -225,7 +231,8 @@ void end_kernel(token kernel, uint64_t gpu_time) {
 }
 
 void timing_note_proxy_op(token operation, bool has_ended) {
-    struct flight *flight = kind_of(operation) == KIND_OPERATION ? slot_find(&pool, serial_of(operation)) : NULL;
+    struct flight *flight =
+        kind_of(operation) == KIND_OPERATION ? slot_find(&pool, serial_of(operation)) : NULL;
     if (!flight || GET(flight->clock) != CLOCK_HOST_PROXY) return;
     if (has_ended) {
         end_child(flight, serial_of(operation), now_ns());
@@ -234,10 +241,12 @@ void timing_note_proxy_op(token operation, bool has_ended) {
     }
 }
 
-/* An operation that nothing has overtaken is kept however old it is, because that is what a hang looks like. */
+/* An operation that nothing has overtaken is kept however old it is, because that is what a hang looks like.
+ */
 static bool is_over(struct flight *flight, uint64_t serial, uint64_t now) {
     struct communicator *communicator = communicator_find(GET(flight->context));
-    /* A communicator's launches run in order. Their events can be a little out of order, hence the second look. */
+    /* A communicator's launches run in order. Their events can be a little out of order, hence the second
+     * look. */
     if (GET(flight->overtaken) == (uint32_t)open_state(serial)) return true;
     bool later_launch_finished = communicator && GET(communicator->last_finished) &&
                                  (int32_t)(GET(communicator->finished_launch) - GET(flight->launch)) > 0;
@@ -252,7 +261,8 @@ static bool is_over(struct flight *flight, uint64_t serial, uint64_t now) {
 
 static void add_to_backlog(struct flight *flight, uint64_t serial, struct backlog *backlogs) {
     token context = GET(flight->context);
-    uint64_t position = GET(flight->position), packed = GET(flight->packed), queued_at = GET(flight->queued_at);
+    uint64_t position = GET(flight->position), packed = GET(flight->packed),
+             queued_at = GET(flight->queued_at);
     if (!slot_find(&pool, serial) || !communicator_find(context)) return;
     struct backlog *backlog = &backlogs[context % MOST_COMMUNICATORS];
     if (backlog->context != context) *backlog = (struct backlog){context, .oldest_position = UINT64_MAX};

@@ -1,4 +1,5 @@
-/* Operations in flight. An operation's own stop means only that it was queued; its children say when it ran. */
+/* Operations in flight. An operation's own stop means only that it was queued; its children say when it ran.
+ */
 #pragma once
 
 #include "communicators.h"

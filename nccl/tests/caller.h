@@ -1,4 +1,5 @@
-/* A synthetic NCCL: it calls a profiler plugin as each release does, with no GPU. For tests and benchmarks. */
+/* A synthetic NCCL: it calls a profiler plugin as each release does, with no GPU. For tests and benchmarks.
+ */
 #pragma once
 
 #include <stdatomic.h>
@@ -11,12 +12,12 @@
 struct release {
     const char *name;
     unsigned version;
-    bool group_needs_handle;     /* A NULL group silences its operations. */
+    bool group_needs_handle; /* A NULL group silences its operations. */
     bool stops_null_handles;
-    bool never_stops_receives;   /* Receive steps get no stop. */
-    bool steps_outlive_null_op;  /* Steps start and stop even if their ProxyOp's handle is NULL. */
-    bool skips_empty_channels;   /* A send or receive announces a channel that it never reports. */
-    bool hides_broadcast;        /* A Broadcast gives only its API event. */
+    bool never_stops_receives;  /* Receive steps get no stop. */
+    bool steps_outlive_null_op; /* Steps start and stop even if their ProxyOp's handle is NULL. */
+    bool skips_empty_channels;  /* A send or receive announces a channel that it never reports. */
+    bool hides_broadcast;       /* A Broadcast gives only its API event. */
     bool has_profiler_thread;
 };
 
@@ -61,8 +62,10 @@ void *plugin_function(const char *name);
 void comm_init(struct comm *comm, const char *name);
 
 /* The caller's and launcher's part. `before_stop` may run children before their parents have stopped. */
-void launch(struct comm *comm, struct task *tasks, size_t count, void (*before_stop)(struct comm *, struct task *));
-/* The proxy thread's part, and the part of whichever thread watches the GPU. `order` shuffles the channels. */
+void launch(struct comm *comm, struct task *tasks, size_t count,
+            void (*before_stop)(struct comm *, struct task *));
+/* The proxy thread's part, and the part of whichever thread watches the GPU. `order` shuffles the channels.
+ */
 void run_network(struct comm *comm, struct task *task);
 void run_kernel(struct comm *comm, struct task *task, uint64_t *order);
 void run_proxy_control(struct comm *comm);

@@ -35,7 +35,8 @@ static void *spoil(uint64_t *seed, void *value) {
 }
 
 static void *start_anything(uint64_t *seed, void *context, void *parent) {
-    static const char *const names[] = {"RING", "", "AGxLL_R", "quote\"d", "a_name_that_is_far_too_long_for_any_label"};
+    static const char *const names[] = {"RING", "", "AGxLL_R", "quote\"d",
+                                        "a_name_that_is_far_too_long_for_any_label"};
     struct comm comm = {context, .size = (int)draw(seed, 9), .rank = (int)draw(seed, 3)};
     struct task task = {(unsigned)draw(seed, FUNCTIONS), .call = parent};
     struct proxy_op_fields fields = {getpid() + (int)draw(seed, 2), .is_send = (int)draw(seed, 2)};

@@ -1,5 +1,5 @@
-/* The caller's commands. Each is a line such as `op function=AllReduce count=1024`, answered by a line of JSON.
- * As a program it reads them from stdin; as a library, from caller_run. */
+/* The caller's commands. Each is a line such as `op function=AllReduce count=1024`, answered by a line of
+ * JSON. As a program it reads them from stdin; as a library, from caller_run. */
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -102,7 +102,8 @@ static void init(FILE *reply) {
 
 static void finalize(FILE *reply) {
     uint64_t first = number("comm", 0);
-    for (uint64_t index = first; index < first + number("comms", 1); index++) plugin->finalize(comms[index].context);
+    for (uint64_t index = first; index < first + number("comms", 1); index++)
+        plugin->finalize(comms[index].context);
     fprintf(reply, "{}");
 }
 
@@ -120,11 +121,14 @@ static void open_library(FILE *reply) {
     fprintf(reply, "{\"opened\":%d}", dlopen(text("path", ""), RTLD_NOW) != NULL);
 }
 
-static void show_mask(FILE *reply) { fprintf(reply, "{\"mask\":%d}", __atomic_load_n(&mask, __ATOMIC_RELAXED)); }
+static void show_mask(FILE *reply) {
+    fprintf(reply, "{\"mask\":%d}", __atomic_load_n(&mask, __ATOMIC_RELAXED));
+}
 
 static void record(FILE *reply) {
     int (*start)(const char *), (*stop)(int);
-    void *symbols[] = {plugin_function("gpuprof_nccl_start_recording"), plugin_function("gpuprof_nccl_stop_recording")};
+    void *symbols[] = {plugin_function("gpuprof_nccl_start_recording"),
+                       plugin_function("gpuprof_nccl_stop_recording")};
     memcpy(&start, &symbols[0], sizeof start);
     memcpy(&stop, &symbols[1], sizeof stop);
     fprintf(reply, "{\"errno\":%d}", text("path", NULL) ? start(text("path", NULL)) : stop(60000));
@@ -169,9 +173,18 @@ const char *caller_run(const char *command) {
         const char *name;
         void (*run)(FILE *);
     } commands[] = {
-        {"load", load},         {"unload", unload},     {"open", open_library}, {"init", init},
-        {"finalize", finalize}, {"op", run_operations}, {"mask", show_mask},    {"record", record},
-        {"fork", fork_child},   {"exit", exit_now},     {"stress", run_stress}, {"chaos", run_chaos},
+        {"load", load},
+        {"unload", unload},
+        {"open", open_library},
+        {"init", init},
+        {"finalize", finalize},
+        {"op", run_operations},
+        {"mask", show_mask},
+        {"record", record},
+        {"fork", fork_child},
+        {"exit", exit_now},
+        {"stress", run_stress},
+        {"chaos", run_chaos},
         {"reuse_descriptors", reuse_descriptors},
     };
     static char line[4096], answer[4096];

@@ -10,7 +10,8 @@ static int init(void **context, uint64_t hash, int *mask, const char *name, int 
     const char *mode = getenv("GPUPROF_NCCL");
     *context = mask;
     *mask = EVENT_GROUP | EVENT_COLL | EVENT_P2P;
-    if (mode && strcmp(mode, "timing") == 0) *mask |= EVENT_PROXY_OP | EVENT_PROXY_STEP | EVENT_KERNEL_CHANNEL;
+    if (mode && strcmp(mode, "timing") == 0)
+        *mask |= EVENT_PROXY_OP | EVENT_PROXY_STEP | EVENT_KERNEL_CHANNEL;
     return 0;
 }
 

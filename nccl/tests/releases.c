@@ -75,9 +75,11 @@ void comm_init(struct comm *comm, const char *name) {
     if (release->version < 4) {
         result = plugin->init.v1(&comm->context, &mask);
     } else if (release->version == 4) {
-        result = plugin->init.v4(&comm->context, &mask, name, comm->hash, nodes, comm->size, comm->rank, NULL);
+        result =
+            plugin->init.v4(&comm->context, &mask, name, comm->hash, nodes, comm->size, comm->rank, NULL);
     } else {
-        result = plugin->init.v5(&comm->context, comm->hash, &mask, name, nodes, comm->size, comm->rank, NULL);
+        result =
+            plugin->init.v5(&comm->context, comm->hash, &mask, name, nodes, comm->size, comm->rank, NULL);
     }
     if (result != 0 || !comm->context) abort();
 }
@@ -133,7 +135,9 @@ void *start_proxy_step(void *context, void *parent, int step) {
     return start(context, &event);
 }
 
-static inline bool is_transfer(const struct task *task) { return task->function == SEND || task->function == RECV; }
+static inline bool is_transfer(const struct task *task) {
+    return task->function == SEND || task->function == RECV;
+}
 
 static uint8_t v1_number(const char *name, const char *const *names) {
     uint8_t number = 0;
@@ -141,7 +145,8 @@ static uint8_t v1_number(const char *name, const char *const *names) {
     return names[number] ? number : 255;
 }
 
-static void describe_transfer(union descriptor *event, struct comm *comm, const struct task *task, void *group) {
+static void describe_transfer(union descriptor *event, struct comm *comm, const struct task *task,
+                              void *group) {
     const char *function = function_names[task->function], *datatype = datatype_names[task->datatype];
     if (release->version == 1) {
         event->v1.p2p.hash = comm->hash;
@@ -158,9 +163,10 @@ static void describe_transfer(union descriptor *event, struct comm *comm, const 
     }
 }
 
-static void describe_collective(union descriptor *event, struct comm *comm, const struct task *task, void *group) {
-    static const char *const algorithms[] = {"TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE",
-                                             "PAT",  NULL};
+static void describe_collective(union descriptor *event, struct comm *comm, const struct task *task,
+                                void *group) {
+    static const char *const algorithms[] = {
+        "TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT", NULL};
     static const char *const protocols[] = {"LL", "LL128", "SIMPLE", NULL};
     bool as_bytes = task->function == ALL_GATHER || task->function == BROADCAST;
     unsigned type = as_bytes ? INT8 : task->datatype;
@@ -221,8 +227,9 @@ static void run_on_copy_engine(struct comm *comm, struct task *task) {
     if (release->version < 6 || !(task->mask & EVENT_COPY_ENGINE_COLL)) return;
     union descriptor event;
     begin(&event, EVENT_COPY_ENGINE_COLL, task->call);
-    event.v5.copy_engine = (struct coll_head_v4){comm->sequences[task->function]++, function_names[task->function],
-                                                 {0}, task->count, 0, datatype_names[task->datatype]};
+    event.v5.copy_engine = (struct coll_head_v4){
+        comm->sequences[task->function]++, function_names[task->function], {0}, task->count, 0,
+        datatype_names[task->datatype]};
     stop(start(comm->context, &event));
 }
 
@@ -231,7 +238,8 @@ static inline bool is_in_kernel(const struct task *task) {
     return task->function != BROADCAST || !release->hides_broadcast;
 }
 
-void launch(struct comm *comm, struct task *tasks, size_t count, void (*before_stop)(struct comm *, struct task *)) {
+void launch(struct comm *comm, struct task *tasks, size_t count,
+            void (*before_stop)(struct comm *, struct task *)) {
     int events = __atomic_load_n(&mask, __ATOMIC_RELAXED);
     bool wanted = events & (EVENT_COLL | EVENT_P2P | CHILDREN);
     /* A graph's replay has the capture's API handle, and no API events of its own. */
@@ -267,7 +275,8 @@ static void end_channel(void *handle, uint64_t gpu_time) {
 
 void run_kernel(struct comm *comm, struct task *task, uint64_t *order) {
     if (release->version < 3 || !(task->mask & EVENT_KERNEL_CHANNEL) || !is_in_kernel(task)) return;
-    if (task->fault == NEVER_RUNS || (is_transfer(task) && task->peer == comm->rank && release->version < 7)) return;
+    if (task->fault == NEVER_RUNS || (is_transfer(task) && task->peer == comm->rank && release->version < 7))
+        return;
     unsigned channels = task->channels - (task->fault == LOSES_A_CHANNEL), started = 0, waiting = 0;
     unsigned first = order ? (unsigned)draw(order, 32) : 0;
     uint64_t start_time = task->fault == ZERO_TIME ? 0 : task->gpu_start;
@@ -281,7 +290,8 @@ void run_kernel(struct comm *comm, struct task *task, uint64_t *order) {
     /* The first channel starts earliest and the last ends latest, so no channel alone has the right time. */
     while (started < channels || waiting) {
         if (started < channels && (!waiting || !order || draw(order, 3))) {
-            open[waiting].handle = start_kernel(comm->context, task->handle, first + started, start_time + started);
+            open[waiting].handle =
+                start_kernel(comm->context, task->handle, first + started, start_time + started);
             open[waiting++].end_time = end_time - (channels - ++started);
             continue;
         }
@@ -294,7 +304,8 @@ void run_kernel(struct comm *comm, struct task *task, uint64_t *order) {
 }
 
 static void step_state(void *op, void *step, int number, uint64_t bytes) {
-    if (op && step) plugin->state(step, number, release->version >= 4 ? &(union state_arguments){bytes} : NULL);
+    if (op && step)
+        plugin->state(step, number, release->version >= 4 ? &(union state_arguments){bytes} : NULL);
 }
 
 /* States before the transfer carry a stale size, which a plugin must not count. */
@@ -315,7 +326,8 @@ static void run_steps(struct comm *comm, void *context, void *op, const struct t
                 step_state(op, steps[index], STATE_SEND_PEER_WAIT, STALE);
             }
             state(totals, sending ? 2 : 5, comm->running_total += STEP_BYTES);
-            step_state(op, steps[index], sending ? STATE_SEND_NETWORK_WAIT : STATE_RECEIVE_FLUSH_WAIT, STEP_BYTES);
+            step_state(op, steps[index], sending ? STATE_SEND_NETWORK_WAIT : STATE_RECEIVE_FLUSH_WAIT,
+                       STEP_BYTES);
             if (!sending) step_state(op, steps[index], STATE_RECEIVE_GPU_WAIT, STEP_BYTES);
             if (sending || !release->never_stops_receives) stop(steps[index]);
             state(totals, sending ? 3 : 7, comm->running_total);
@@ -331,8 +343,12 @@ void run_network(struct comm *comm, struct task *task) {
     for (unsigned channel = 0; channel < task->channels; channel++) {
         for (int sending = 0; sending < 2; sending++) {
             if (task->function == (sending ? RECV : SEND)) continue;
-            struct proxy_op_fields fields = {pid + task->through_neighbour, (uint8_t)channel, task->peer,
-                                             (int)task->steps,              2 * STEP_BYTES,   sending};
+            struct proxy_op_fields fields = {pid + task->through_neighbour,
+                                             (uint8_t)channel,
+                                             task->peer,
+                                             (int)task->steps,
+                                             2 * STEP_BYTES,
+                                             sending};
             void *op = start_proxy_op(context, task->handle, &fields);
             if (release->version >= 4) state(op, 19, 0);
             run_steps(comm, context, op, task, sending);

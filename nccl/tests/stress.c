@@ -27,8 +27,10 @@ struct worker {
 static void rest(void) { nanosleep(&(struct timespec){0, 200000}, NULL); }
 
 static struct task random_task(struct worker *worker, uint64_t *seed) {
-    static const unsigned functions[] = {BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, SEND, RECV};
-    static const char *const algorithms[] = {"RING", "TREE", "NVLS"}, *const protocols[] = {"LL", "LL128", "SIMPLE"};
+    static const unsigned functions[] = {BROADCAST,  REDUCE, ALL_GATHER, REDUCE_SCATTER,
+                                         ALL_REDUCE, SEND,   RECV};
+    static const char *const algorithms[] = {"RING", "TREE", "NVLS"}, *const protocols[] = {"LL", "LL128",
+                                                                                            "SIMPLE"};
     struct task task = {.peer = 1};
     task.function = functions[draw(seed, LENGTH(functions))];
     task.datatype = (unsigned)draw(seed, release->version == 1 ? 10 : DATATYPES);
@@ -41,7 +43,8 @@ static struct task random_task(struct worker *worker, uint64_t *seed) {
     struct totals *totals = &worker->totals[task.function];
     bool per_rank = task.function == ALL_GATHER || task.function == REDUCE_SCATTER;
     totals->operations++;
-    totals->bytes += task.count * datatype_bytes[task.datatype] * (per_rank ? (uint64_t)worker->comm.size : 1);
+    totals->bytes +=
+        task.count * datatype_bytes[task.datatype] * (per_rank ? (uint64_t)worker->comm.size : 1);
     if (task.function != BROADCAST || !release->hides_broadcast) {
         totals->in_kernels++;
         totals->duration_ns += task.duration_ns;
@@ -53,7 +56,8 @@ static struct task random_task(struct worker *worker, uint64_t *seed) {
 static void post(struct comm *comm, struct task *task) {
     struct worker *worker = (struct worker *)(void *)comm;
     uint64_t position = atomic_load(&worker->posted);
-    while (position >= atomic_load(&worker->networked) + QUEUE || position >= atomic_load(&worker->watched) + QUEUE) {
+    while (position >= atomic_load(&worker->networked) + QUEUE ||
+           position >= atomic_load(&worker->watched) + QUEUE) {
         rest();
     }
     worker->queue[position % QUEUE] = *task;
@@ -94,7 +98,8 @@ static void *be_launcher(void *argument) {
     for (uint64_t done = 0; done < worker->operations;) {
         struct task tasks[3];
         size_t count = 0, wanted = 1 + draw(&seed, LENGTH(tasks));
-        for (; count < wanted && done < worker->operations; done++) tasks[count++] = random_task(worker, &seed);
+        for (; count < wanted && done < worker->operations; done++)
+            tasks[count++] = random_task(worker, &seed);
         launch(&worker->comm, tasks, count, post);
     }
     pthread_join(worker->proxy, NULL);
@@ -127,7 +132,8 @@ void stress(FILE *reply, uint64_t seed, unsigned threads, uint64_t operations, u
         fprintf(reply,
                 "%s\"%s\":{\"operations\":%" PRIu64 ",\"bytes\":%" PRIu64 ",\"in_kernels\":%" PRIu64
                 ",\"duration_ns\":%" PRIu64 "}",
-                separator, function_names[function], sum.operations, sum.bytes, sum.in_kernels, sum.duration_ns);
+                separator, function_names[function], sum.operations, sum.bytes, sum.in_kernels,
+                sum.duration_ns);
         separator = ",";
     }
     fprintf(reply, "}");

@@ -15,6 +15,7 @@ _SIZE_BOUNDS = [*map(floatToGoString, nccl_page.SIZE_BUCKETS), "+Inf"]
 _DURATION_BOUNDS = [*map(floatToGoString, nccl_page.DURATION_BUCKETS), "+Inf"]
 _FAMILIES = {
     "info": ("gauge", "A live process with the NCCL plugin, and how it measures."),
+    "last_update_timestamp_seconds": ("gauge", "When the plugin last wrote these figures."),
     "operations": ("counter", "Collectives, sends and receives that the rank has queued."),
     "bytes": ("counter", "Their sizes, by the convention of nccl-tests."),
     "unscaled_bytes": ("counter", "One rank's share of operations whose whole size NCCL did not reveal."),
@@ -69,6 +70,7 @@ def collect(users: list[User]) -> list[Metric]:
 def _add_process(families: _Families, labels: dict[str, str], page: nccl_page.Page) -> None:
     about = {"mode": page.mode, "source": page.time_source, "interface": f"v{page.interface_version}"}
     families.add("info", labels | about, 1)
+    families.add("last_update_timestamp_seconds", labels, page.written_at_ns / 1e9)
     for reason, count in page.dropped.items():
         families.add("dropped_events", labels | {"reason": reason}, count)
     if page.mode == "timing":
