@@ -46,7 +46,7 @@ def run_compiler(arguments: Sequence[str | Path], destination: Path) -> None:
 
 
 def compile_plugin(destination: Path, extra_flags: Sequence[str] = ()) -> None:
-    run_compiler([*_LIBRARY, *extra_flags, *sorted(SOURCES.glob("*.c")), "-ldl"], destination)
+    run_compiler([*_LIBRARY, *extra_flags, *sorted(SOURCES.glob("*.c"))], destination)
 
 
 if __name__ == "__main__":

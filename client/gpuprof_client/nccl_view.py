@@ -70,7 +70,8 @@ def caveats(ranks: list[NcclRank]) -> list[str]:
             )
         if dropped := sum((Counter(rank.dropped_events) for rank in members), Counter[str]()):
             reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.most_common())
-            lines.append(f"the plugin has dropped events in {job_id}: {reasons}")
+            remedy = "; NCCL_ALLGATHERV_ENABLE=0 keeps times after a Broadcast" * ("shifted_time" in dropped)
+            lines.append(f"the plugin has dropped events in {job_id}: {reasons}{remedy}")
     return lines
 
 

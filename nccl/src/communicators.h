@@ -26,7 +26,7 @@ struct communicator {
     _Atomic int32_t size, rank;      /* 0 and -1 while unknown. */
     _Atomic uint32_t launch;
     _Atomic uint8_t version, clock;
-    _Atomic bool times_have_drifted;
+    _Atomic bool has_broadcast;
 
     _Alignas(64) _Atomic uint64_t last_finished;
     _Atomic uint64_t finished_position;

@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "operations.h"
+#include "counters.h"
 #include "page.h"
 #include "page_file.h"
 #include "process.h"
@@ -48,10 +48,10 @@ static void *keep(void *unused) {
             publish(now);
             publish_at = now + PUBLISH_EVERY_NS;
         }
-        if (!told_of_shift && GET(broadcast_has_shifted_times)) {
+        if (!told_of_shift && GET(counters.dropped[DROP_SHIFTED_TIME])) {
             told_of_shift = true;
             warn(
-                "NCCL 2.31 mixes up a communicator's times after a Broadcast, so they are withheld; "
+                "this NCCL mixes up a communicator's times after a Broadcast, so they are withheld; "
                 "set NCCL_ALLGATHERV_ENABLE=0 to keep them");
         }
         wait_for_change(&wake_ups, seen, draining ? DRAIN_EVERY_NS : publish_at - now);

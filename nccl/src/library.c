@@ -1,14 +1,11 @@
 #include "library.h"
 
-#include <dlfcn.h>
 #include <link.h>
-#include <stdlib.h>
 #include <string.h>
 
 struct search {
     uintptr_t inside;
     size_t objects_seen;
-    const char *file;
     struct library found;
 };
 
@@ -29,30 +26,12 @@ static int inspect_object(struct dl_phdr_info *object, size_t size, void *argume
         if (!past_constants) constants = (struct address_range){constants.end ? constants.start : start, end};
     }
     if (search->objects_seen++ == 0) search->found.program_constants = constants;
-    if (is_the_library) {
-        search->found.constants = constants;
-        search->file = name;
-    }
+    if (is_the_library) search->found.constants = constants;
     return 0;
-}
-
-/* 0 where NCCL is linked into a library that does not export it. */
-static int nccl_version(const char *file) {
-    void *library = file ? dlopen(*file ? file : NULL, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    if (!library) return 0;
-    void *symbol = dlsym(library, "ncclGetVersion");
-    int (*get_version)(int *), version = 0;
-    memcpy(&get_version, &symbol, sizeof symbol);
-    if (symbol) get_version(&version);
-    dlclose(library);
-    return version;
 }
 
 struct library library_inspect(const void *inside) {
     struct search search = {.inside = (uintptr_t)inside};
     dl_iterate_phdr(inspect_object, &search);
-    const char *setting = getenv("NCCL_ALLGATHERV_ENABLE");
-    bool avoided = setting && strcmp(setting, "0") == 0;
-    search.found.shifts_times_after_broadcast = !avoided && nccl_version(search.file) / 100 == 231;
     return search.found;
 }

@@ -4,7 +4,7 @@
 #include "names.h"
 
 struct library {
-    bool is_rccl, shifts_times_after_broadcast;
+    bool is_rccl;
     struct address_range constants, program_constants;
 };
 

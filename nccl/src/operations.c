@@ -8,7 +8,7 @@
 
 struct counters counters;
 _Atomic uint64_t process_tag;
-_Atomic bool broadcast_shifts_times, broadcast_has_shifted_times;
+_Atomic bool broadcast_shifts_times;
 
 struct operation {
     struct communicator *communicator; /* NULL if it is unlisted. */
@@ -61,10 +61,7 @@ INLINE void count_collective(const struct operation *operation, bool at_call) {
     struct communicator *communicator = operation->communicator;
     if (!communicator) return;
     SET(communicator->collectives[at_call], GET(communicator->collectives[at_call]) + 1);
-    if (RARELY(operation->function == BROADCAST && GET(broadcast_shifts_times))) {
-        SET(communicator->times_have_drifted, true);
-        SET(broadcast_has_shifted_times, true);
-    }
+    if (RARELY(operation->function == BROADCAST)) SET(communicator->has_broadcast, true);
 }
 
 INLINE void count_route(const struct operation *operation, unsigned algorithm, unsigned protocol) {
@@ -84,6 +81,11 @@ INLINE token enqueue(const struct operation *operation, token context, uint64_t 
     SET(communicator->queued, position);
     SET(communicator->last_queued, packed);
     if (GET(communicator->clock) == CLOCK_NONE || !end_is_reported) return 0;
+    if (RARELY(operation->function == BROADCAST)) SET(broadcast_shifts_times, false);
+    if (times_are_shifted(communicator)) {
+        count_drop(DROP_SHIFTED_TIME);
+        return 0;
+    }
     return timing_begin(communicator, context, packed, position, operation->bytes, channels);
 }
 

@@ -1,7 +1,7 @@
 /* Collectives, sends and receives: counting them when they are queued. */
 #pragma once
 
-#include "base.h"
+#include "communicators.h"
 
 /* What any version of the interface says of an operation. */
 struct operation_facts {
@@ -25,6 +25,10 @@ token start_collective(const struct operation_facts *facts);
 token start_copy_engine_collective(const struct operation_facts *facts);
 token start_transfer(const struct operation_facts *facts);
 
-/* NCCL 2.31 can give a communicator's later operations other operations' times after a Broadcast. */
+/* From 2.31, a kernel that NCCL does not report makes it pair the communicator's later operations with
+ * others' starts and ends. It does not report a Broadcast's, so this holds until we see it report one. */
 extern _Atomic bool broadcast_shifts_times;
-extern _Atomic bool broadcast_has_shifted_times;
+
+static inline bool times_are_shifted(struct communicator *communicator) {
+    return RARELY(GET(communicator->has_broadcast)) && GET(broadcast_shifts_times);
+}

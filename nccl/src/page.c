@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "counters.h"
+#include "operations.h"
 #include "process.h"
 #include "proxy.h"
 
@@ -157,13 +158,13 @@ static void put_communicator(struct text *text, size_t index, const struct backl
     put_number(text, "collectives", GET(entry->collectives[0]) + GET(entry->collectives[1]));
     put_number(text, "sends", GET(entry->transfers[0]));
     put_number(text, "receives", GET(entry->transfers[1]));
+    bool ends_are_seen = GET(entry->clock) != CLOCK_NONE && !times_are_shifted(entry);
     /* In this order, so that what has finished is never ahead of what was queued. */
-    put_operation(text, "last_finished", GET(entry->last_finished));
+    if (ends_are_seen) put_operation(text, "last_finished", GET(entry->last_finished));
     put_operation(text, "last_queued", GET(entry->last_queued));
-    bool has_backlog = backlog->context == GET(entry->context);
-    unsigned clock = GET(entry->clock);
+    bool has_backlog = ends_are_seen && backlog->context == GET(entry->context);
     /* Proxy events show only traffic between nodes, so their silence proves nothing. */
-    if (has_backlog || (clock != CLOCK_NONE && clock != CLOCK_HOST_PROXY)) {
+    if (has_backlog || (ends_are_seen && GET(entry->clock) != CLOCK_HOST_PROXY)) {
         put_number(text, "unfinished", has_backlog ? backlog->operations : 0);
     }
     if (has_backlog) {
@@ -235,9 +236,10 @@ static void put_identity(struct text *text) {
 
 static void put_drops(struct text *text) {
     static const char *const reasons[DROP_REASONS] = {
-        [DROP_UNFINISHED] = "unfinished",     [DROP_IMPLAUSIBLE_TIME] = "implausible_time",
-        [DROP_STALE_HANDLE] = "stale_handle", [DROP_UNKNOWN_SIZE] = "unknown_size",
-        [DROP_TABLE_FULL] = "table_full",     [DROP_TIMELINE_FULL] = "timeline_full",
+        [DROP_UNFINISHED] = "unfinished",       [DROP_IMPLAUSIBLE_TIME] = "implausible_time",
+        [DROP_SHIFTED_TIME] = "shifted_time",   [DROP_STALE_HANDLE] = "stale_handle",
+        [DROP_UNKNOWN_SIZE] = "unknown_size",   [DROP_TABLE_FULL] = "table_full",
+        [DROP_TIMELINE_FULL] = "timeline_full",
     };
     put(text, "\"dropped\":{");
     for (size_t reason = 0; reason < DROP_REASONS; reason++)

@@ -73,7 +73,7 @@ static void forget_ancestor(void) {
     page_reset();
 }
 
-static void start(unsigned version, const struct library *library) {
+static void start(unsigned version, bool rccl) {
     if (started_in_an_ancestor) {
         forget_ancestor();
     } else {
@@ -83,11 +83,12 @@ static void start(unsigned version, const struct library *library) {
     process.random = random_number();
     process.started_at_ns = clock_ns(CLOCK_REALTIME);
     process.interface_version = version;
-    process.clock = clock_for(version, library->is_rccl);
+    process.clock = clock_for(version, rccl);
     SET(process_tag, process.random >> 48 | 0x8000);
     SET(own_pid, getpid());
     SET(proxy_is_counted, process.settings.timing);
-    SET(broadcast_shifts_times, process.clock == CLOCK_GPU && library->shifts_times_after_broadcast);
+    SET(broadcast_shifts_times,
+        version >= 7 && process.settings.timing && !process.settings.broadcasts_are_ordinary);
     started = true;
 }
 
@@ -96,7 +97,7 @@ token process_attach(const struct communicator_facts *facts) {
     /* Before our lock, since this takes the loader's. */
     struct library library = library_inspect(facts->mask);
     process_lock();
-    if (!started) start(facts->version, &library);
+    if (!started) start(facts->version, library.is_rccl);
     names_trust(library.constants, library.program_constants);
     keeper_ensure_running();
     /* Two copies of NCCL can differ in their clocks, and the page names only one. */

@@ -94,6 +94,8 @@ void settings_read(struct settings *settings) {
     const char *mode = variable("GPUPROF_NCCL");
     settings->timing = mode && strcmp(mode, "timing") == 0;
     settings->mode_is_unknown = mode && !settings->timing && strcmp(mode, "counters") != 0;
+    const char *fusing = variable("NCCL_ALLGATHERV_ENABLE");
+    settings->broadcasts_are_ordinary = fusing && strcmp(fusing, "0") == 0;
     find_runtime_dir(settings->runtime_dir);
     find_identity(settings);
 }

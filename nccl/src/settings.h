@@ -11,6 +11,7 @@ enum { JOB_BYTES = 513 };
 struct settings {
     bool timing;
     bool mode_is_unknown;
+    bool broadcasts_are_ordinary;
     char runtime_dir[PATH_MAX];
     char job_id[JOB_BYTES], launch_id[JOB_BYTES], host[256];
     int attempt, rank, world_size;

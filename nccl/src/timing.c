@@ -104,8 +104,7 @@ static void count_duration(struct flight *flight, struct communicator *communica
     uint64_t start = GET(flight->first_start), end = GET(flight->last_end), duration = end - start;
     bool too_long =
         duration > PLAUSIBLE_EXCESS_NS && duration - PLAUSIBLE_EXCESS_NS > now_ns() - GET(flight->queued_at);
-    if (RARELY(!start || end <= start || too_long ||
-               (communicator && GET(communicator->times_have_drifted)))) {
+    if (RARELY(!start || end <= start || too_long)) {
         count_drop(DROP_IMPLAUSIBLE_TIME);
         return;
     }
@@ -175,8 +174,7 @@ static inline struct flight *find_parent(token operation) {
 static __attribute__((noinline)) void record_kernel(struct flight *flight, token id, token operation,
                                                     uint64_t gpu_time) {
     struct communicator *communicator = communicator_find(GET(flight->context));
-    bool trusted =
-        kind_of(id) == KIND_GPU_CLOCK_KERNEL && communicator && !GET(communicator->times_have_drifted);
+    bool trusted = kind_of(id) == KIND_GPU_CLOCK_KERNEL;
     ring_put((struct record){RECORD_KERNEL,
                              {(uint8_t)packed_function(GET(flight->packed)), (uint8_t)detail_of(id)},
                              .id = id,

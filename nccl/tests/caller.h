@@ -17,7 +17,7 @@ struct release {
     bool never_stops_receives;  /* Receive steps get no stop. */
     bool steps_outlive_null_op; /* Steps start and stop even if their ProxyOp's handle is NULL. */
     bool skips_empty_channels;  /* A send or receive announces a channel that it never reports. */
-    bool hides_broadcast;       /* A Broadcast gives only its API event. */
+    bool hides_broadcast;       /* A Broadcast gives only its API event, by default. */
     bool has_profiler_thread;
 };
 
@@ -31,6 +31,7 @@ extern const unsigned datatype_bytes[DATATYPES];
 extern const struct release *release;
 extern const struct profiler *plugin;
 extern int mask;
+extern bool broadcast_is_hidden;
 
 struct comm {
     void *context;

@@ -121,6 +121,12 @@ static void open_library(FILE *reply) {
     fprintf(reply, "{\"opened\":%d}", dlopen(text("path", ""), RTLD_NOW) != NULL);
 }
 
+/* As a later release may. */
+static void report_broadcasts(FILE *reply) {
+    broadcast_is_hidden = false;
+    fprintf(reply, "{}");
+}
+
 static void show_mask(FILE *reply) {
     fprintf(reply, "{\"mask\":%d}", __atomic_load_n(&mask, __ATOMIC_RELAXED));
 }
@@ -185,6 +191,7 @@ const char *caller_run(const char *command) {
         {"exit", exit_now},
         {"stress", run_stress},
         {"chaos", run_chaos},
+        {"report_broadcasts", report_broadcasts},
         {"reuse_descriptors", reuse_descriptors},
     };
     static char line[4096], answer[4096];

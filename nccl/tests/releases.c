@@ -16,7 +16,7 @@ static const struct release releases[] = {
     {"2.29", 6, .steps_outlive_null_op = true, .skips_empty_channels = true, .hides_broadcast = true},
     {"2.30", 6, .steps_outlive_null_op = true, .skips_empty_channels = true, .hides_broadcast = true},
     {"2.31", 7, .steps_outlive_null_op = true, .hides_broadcast = true, .has_profiler_thread = true},
-    {"2.32", 7, .steps_outlive_null_op = true, .has_profiler_thread = true},
+    {"2.32", 7, .steps_outlive_null_op = true, .hides_broadcast = true, .has_profiler_thread = true},
 };
 
 const char *const function_names[] = {"Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce",
@@ -29,6 +29,7 @@ const unsigned datatype_bytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
 const struct release *release;
 const struct profiler *plugin;
 int mask;
+bool broadcast_is_hidden;
 static void *library;
 static pid_t pid;
 
@@ -43,17 +44,14 @@ union descriptor {
     char v7[136];
 };
 
-int ncclGetVersion(int *version) {
-    *version = 20002 + 100 * atoi(release->name + 2);
-    return 0;
-}
-
 const char *load_plugin(const char *path, const char *release_name) {
     release = NULL;
     for (size_t index = 0; index < LENGTH(releases); index++) {
         if (strcmp(releases[index].name, release_name) == 0) release = &releases[index];
     }
     if (!release) return "there is no such release";
+    const char *fusing = getenv("NCCL_ALLGATHERV_ENABLE");
+    broadcast_is_hidden = release->hides_broadcast && !(fusing && strcmp(fusing, "0") == 0);
     char symbol[32];
     snprintf(symbol, sizeof symbol, "ncclProfiler_v%u", release->version);
     library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -235,7 +233,7 @@ static void run_on_copy_engine(struct comm *comm, struct task *task) {
 
 static inline bool is_in_kernel(const struct task *task) {
     if (task->path == COPY_ENGINE || task->path == API_ONLY) return false;
-    return task->function != BROADCAST || !release->hides_broadcast;
+    return task->function != BROADCAST || !broadcast_is_hidden;
 }
 
 void launch(struct comm *comm, struct task *tasks, size_t count,

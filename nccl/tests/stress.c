@@ -45,7 +45,7 @@ static struct task random_task(struct worker *worker, uint64_t *seed) {
     totals->operations++;
     totals->bytes +=
         task.count * datatype_bytes[task.datatype] * (per_rank ? (uint64_t)worker->comm.size : 1);
-    if (task.function != BROADCAST || !release->hides_broadcast) {
+    if (task.function != BROADCAST || !broadcast_is_hidden) {
         totals->in_kernels++;
         totals->duration_ns += task.duration_ns;
     }

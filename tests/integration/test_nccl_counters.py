@@ -13,6 +13,7 @@ start_caller = nccl.start_caller
 
 MIB = 1 << 20
 STEP_BYTES = 65536
+ORDINARY_BROADCASTS = {"NCCL_ALLGATHERV_ENABLE": "0"}
 TIME_SOURCES = {"2.23": "host_proxy", "2.24": "host_proxy", "2.25": "host_proxy", "2.26": "host_kernel"}
 
 
@@ -78,7 +79,7 @@ def test_timing_uses_the_best_source_of_the_release_and_says_which(start_caller,
 
 
 def test_bus_bandwidth_has_each_ops_own_factor_and_each_communicators_size(start_caller):
-    caller = start_caller("2.32", "timing")
+    caller = start_caller("2.32", "timing", **ORDINARY_BROADCASTS)
     caller("init", size=4)
     caller("init", size=2, comm=1)
     for function in ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv"):
@@ -231,22 +232,33 @@ def test_rccls_timestamps_are_not_taken_for_nanoseconds(machine, start_caller):
     assert rank.communicators[0].last_finished == Position("AllReduce", 0)
 
 
-def test_times_after_a_broadcast_are_withheld_where_nccl_mixes_them_up(start_caller):
-    exposed, protected = (
-        start_caller("2.31", "timing"),
-        start_caller("2.31", "timing", NCCL_ALLGATHERV_ENABLE="0"),
-    )
-    for caller in (exposed, protected):
-        caller("init")
+@pytest.mark.parametrize("release", ["2.31", "2.32"])
+def test_ends_after_a_broadcast_are_withheld_only_where_nccl_mixes_them_up(start_caller, release):
+    exposed, mended = start_caller(release, "timing"), start_caller(release, "timing")
+    unaffected = [
+        mended,
+        start_caller(release, "timing", **ORDINARY_BROADCASTS),
+        start_caller("2.30", "timing"),
+    ]
+    mended("report_broadcasts")
+    for caller in (exposed, *unaffected):
+        caller("init", comms=2)
         for function in ("AllReduce", "Broadcast", "AllReduce"):
             caller("op", function=function)
+        caller("op", comm=1)
 
-    assert [by_op(caller.status())["AllReduce"].timed_operations for caller in (exposed, protected)] == [1, 2]
+    rank = exposed.status()
+
+    assert (by_op(rank)["AllReduce"].timed_operations, drops(rank)) == (2, {"shifted_time": 1})
+    ends = [(each.last_finished, each.unfinished) for each in rank.communicators]
+    assert ends == [(None, None), (Position("AllReduce", 0), 0)]
     wait_until(lambda: "NCCL_ALLGATHERV_ENABLE=0" in exposed.stderr)
+    for caller in unaffected:
+        assert (by_op(caller.status())["AllReduce"].timed_operations, caller.stderr) == (3, "")
 
 
 def test_counts_and_bytes_are_exact_after_ten_million_operations_from_several_threads(start_caller):
-    caller = start_caller("2.32", "timing")
+    caller = start_caller("2.32", "timing", **ORDINARY_BROADCASTS)
 
     sent = caller("stress", operations=10_000_000, threads=4, network_every=1000)
 

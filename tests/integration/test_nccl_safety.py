@@ -34,7 +34,7 @@ def test_the_library_exports_seven_versions_and_needs_only_libc():
     ).stdout
 
     needed = {line.split("[")[1].split(".")[0] for line in dynamic.splitlines() if "NEEDED" in line}
-    assert needed - {"libpthread", "libdl"} == {"libc"}, "those two were apart from libc before glibc 2.34"
+    assert needed - {"libpthread"} == {"libc"}, "it was apart from libc before glibc 2.34"
     assert symbols(nccl.plugin(), "-D", "--defined-only") == {
         *(f"ncclProfiler_v{version}" for version in range(1, 8)),
         "gpuprof_nccl_start_recording",
@@ -91,7 +91,9 @@ def exercise_under_sanitizer(machine, caller, seed, operations):
 def test_valid_and_senseless_calls_from_many_threads_pass_the_sanitizers(
     machine, start_caller, sanitizer, release, mode
 ):
-    exercise_under_sanitizer(machine, start_caller(release, mode, sanitizer=sanitizer), 1, 4000)
+    caller = start_caller(release, mode, sanitizer=sanitizer, NCCL_ALLGATHERV_ENABLE="0")
+
+    exercise_under_sanitizer(machine, caller, 1, 4000)
 
 
 @pytest.mark.nccl
@@ -100,7 +102,11 @@ def test_valid_and_senseless_calls_from_many_threads_pass_the_sanitizers(
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_every_release_passes_the_sanitizers_for_longer(machine, start_caller, sanitizer, release, mode):
     seed = 10 * nccl.RELEASES.index(release) + len(mode)
-    exercise_under_sanitizer(machine, start_caller(release, mode, sanitizer=sanitizer), seed, 40_000)
+    caller = start_caller(
+        release, mode, sanitizer=sanitizer, NCCL_ALLGATHERV_ENABLE=str(int(release == "2.31"))
+    )
+
+    exercise_under_sanitizer(machine, caller, seed, 40_000)
 
 
 @pytest.mark.parametrize(("mode", "lasting"), [("counters", 0), ("timing", PROXY | KERNELS)])

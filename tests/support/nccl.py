@@ -55,7 +55,7 @@ def plugin(sanitizer=""):
 
 
 def caller_program(sanitizer=""):
-    return _compiled(f"caller-{sanitizer or 'plain'}", "-rdynamic", *_SANITIZERS[sanitizer], *_CALLER)
+    return _compiled(f"caller-{sanitizer or 'plain'}", *_SANITIZERS[sanitizer], *_CALLER)
 
 
 def caller_library():
