@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "src"
@@ -47,6 +47,15 @@ def run_compiler(arguments: Sequence[str | Path], destination: Path) -> None:
 
 def compile_plugin(destination: Path, extra_flags: Sequence[str] = ()) -> None:
     run_compiler([*_LIBRARY, *extra_flags, *sorted(SOURCES.glob("*.c"))], destination)
+
+
+def compile_for_install(destination: Path, warn: Callable[[str], object]) -> None:
+    """A new compiler's new warning should not cost a user the plugin."""
+    try:
+        compile_plugin(destination)
+    except CompileError as error:
+        compile_plugin(destination, ["-w"])
+        warn(f"gpuprof's NCCL plugin was built in spite of warnings: {error}")
 
 
 if __name__ == "__main__":

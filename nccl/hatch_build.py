@@ -19,7 +19,7 @@ class PluginBuildHook(BuildHookInterface):  # type: ignore[misc]
         editable = version == "editable"
         library = compiling["IN_CHECKOUT"] if editable else Path(self._scratch) / "plugin.so"
         try:
-            compiling["compile_plugin"](library)
+            compiling["compile_for_install"](library, self.app.display_warning)
         except compiling["CompileError"] as error:
             self.app.display_warning(f"gpuprof is being built without its NCCL plugin: {error}")
             return
