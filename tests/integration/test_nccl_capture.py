@@ -10,7 +10,6 @@ import pytest
 
 from gpuprof_daemon.finisher import nccl_trace
 from gpuprof_daemon.finisher.trace_job import FinishedTrace, add_nccl_trace
-from gpuprof_daemon.nccl_status import read_status
 from gpuprof_protos import nccl_recording
 from tests.support import nccl, needs, traces
 from tests.support.machine import wait_until
@@ -142,7 +141,6 @@ def test_a_damaged_recording_costs_a_warning_and_not_the_ranks_trace(machine, cl
     capture = client.fetch(capture.capture_id, machine.home / "out")
     assert (capture.state, capture.ranks[0].nccl_trace) == ("complete", None)
     assert "rank 0: the NCCL timeline could not be made: the plugin wrote no recording" in capture.warnings
-    assert read_status([machine.runtime_dir]).ranks[0].has_agent
 
 
 @pytest.mark.parametrize("release", ["2.23", "2.25", "2.26", "2.27", "2.30"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zlib
@@ -124,6 +125,20 @@ def test_two_launches_with_one_name_are_told_apart(machine, start_caller):
         f"same@{caller.pid}",
     ]
     assert len(machine.ctl("nccl", "--job", "same", "--json").json["ranks"]) == 1
+
+
+def test_a_reader_in_another_pid_namespace_matches_plugin_and_agent_by_their_own_pids(machine):
+    needs.root()
+    publish(machine, edited(pid=9, host="node1"), edited(pid=10, host="node1"))
+    agents_page = shutil.copy(FIXTURES / "stats-page-v1.bin", machine.runtime_dir / "aaaaaaaaaaaa.page")
+    machine.spawn(sys.executable, "-c", HOLD_LOCKS, agents_page).wait_for_output("locked")
+    apart = [needs.program("unshare"), "--pid", "--fork"]
+
+    sidecar = machine.spawn(*apart, machine.bin / "gpuprof-ctl", "nccl", "--json")
+
+    assert sidecar.code == 0
+    identities = [(rank["job_id"], rank["rank"], rank["pid"]) for rank in sidecar.json["ranks"]]
+    assert identities == [("j", 0, 9), ("llama", 3, 10)]
 
 
 def test_a_mode_that_is_misspelt_is_named_and_counters_are_used(start_caller):

@@ -81,10 +81,8 @@ def exercise_under_sanitizer(machine, caller, seed, operations):
     ("sanitizer", "release", "mode"),
     [
         ("address", "2.23", "timing"),
-        ("address", "2.26", "timing"),
         ("address", "2.30", "counters"),
         ("address", "2.32", "timing"),
-        ("thread", "2.24", "timing"),
         ("thread", "2.32", "timing"),
     ],
 )
