@@ -28,6 +28,8 @@ _COMMANDS = {
     "cancel": "cancel",
     "report": "report",
     "bench": "bench",
+    "nccl": "nccl",
+    "nccl-plugin": "nccl_plugin",
     "doctor": "doctor",
     "demo": "demo",
 }
