@@ -46,5 +46,7 @@ def _join(first: Span, second: Span) -> Span:
         first.typical_seconds * (second.typical_seconds / first.typical_seconds) ** (second.steps / steps),
         first.gc_seconds + second.gc_seconds,
         first.cpu_delay_seconds + second.cpu_delay_seconds,
+        first.nccl_bytes + second.nccl_bytes,
+        first.nccl_seconds + second.nccl_seconds,
         tuple(old + share * (new - old) for old, new in zip(first.phases, second.phases, strict=True)),
     )

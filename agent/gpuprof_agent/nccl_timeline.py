@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 
 from gpuprof_agent import failure
-from gpuprof_protos import nccl_plugin, nccl_recording
+from gpuprof_agent.nccl_link import loaded_plugin
+from gpuprof_protos import nccl_recording
 from gpuprof_protos.files import remove
 
 # The plugin's thread has at most 4 MiB left to write, so only a stuck disk takes this long.
@@ -19,7 +20,7 @@ class NcclTimeline:
         self._recording: tuple[ctypes.CDLL, Path] | None = None
 
     def start(self, staging: Path) -> None:
-        if plugin := _loaded_plugin():
+        if plugin := loaded_plugin():
             path = staging / nccl_recording.FILE_NAME
             remove(path)
             self._recording = plugin, path
@@ -35,13 +36,3 @@ class NcclTimeline:
         if wait:
             with failure.ignoring(OSError):
                 path.touch(0o600)
-
-
-def _loaded_plugin() -> ctypes.CDLL | None:
-    """Never loads it. NCCL's configuration files can name it too, hence the second guess."""
-    for path in filter(None, (os.environ.get(nccl_plugin.PLUGIN_VARIABLE), str(nccl_plugin.LIBRARY))):
-        with failure.ignoring(OSError, UnicodeError):
-            library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
-            if hasattr(library, "gpuprof_nccl_start_recording"):
-                return library
-    return None

@@ -19,7 +19,7 @@ def job_id() -> str:
 
 @functools.cache
 def take_rank(job_name: str) -> int:
-    """Plain actors have no ranks, so each takes the job's lowest free number. A restarted one keeps its own."""
+    """Plain actors have no ranks, so each takes the job's lowest free number, and keeps it on restart."""
     from ray.experimental import internal_kv
 
     context = sys.modules["ray"].get_runtime_context()

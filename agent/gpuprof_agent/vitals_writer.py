@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpuprof_agent import collectives
 from gpuprof_agent.history import History
+from gpuprof_agent.nccl_link import NcclTotals
 from gpuprof_agent.page_writer import PageWriter
 from gpuprof_agent.phases import gc_clock, probes
 from gpuprof_agent.phases.sampler import Sampler
@@ -35,8 +36,9 @@ class VitalsWriter:
         self._history = History()
         self._started_at = time.monotonic()
         self._spanned = self._last_sampled_boundary = 0
-        self._spanned_until = self._longest_pause = self._gc_seconds = 0.0
-        self._cpu_delay: float | None = None
+        self._spanned_until = self._longest_pause = 0.0
+        self._nccl = NcclTotals()
+        self._totals: tuple[float, ...] = ()
         self._watch: StallWatch | None = None
         self._vitals = Vitals()
         self._estimates = [0.0] * len(PHASES)
@@ -101,9 +103,11 @@ class VitalsWriter:
 
     def _add_span(self, samples: list[Sample]) -> None:
         steps = self._steps
-        count, gc_seconds, cpu_delay = steps.count, gc_clock.total_ns[0] / 1e9, self._read_cpu_delay()
+        count, totals = steps.count, (gc_clock.total_ns[0] / 1e9, self._read_cpu_delay(), *self._nccl.read())
         durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
         if self._spanned and durations:
+            grown = (max(0.0, new - old) for old, new in zip(self._totals, totals, strict=True))
+            gc_seconds, cpu_delay, nccl_bytes, nccl_seconds = grown
             length = count - self._spanned
             means = map(statistics.fmean, zip(*(sample.phases for sample in samples), strict=True))
             self._history.add(
@@ -114,15 +118,16 @@ class VitalsWriter:
                     ended_at=_wall(ended_at),
                     seconds=ended_at - self._spanned_until,
                     typical_seconds=max(statistics.median_low(durations), 1e-9),
-                    gc_seconds=gc_seconds - self._gc_seconds,
-                    cpu_delay_seconds=max(0.0, cpu_delay - (self._cpu_delay or cpu_delay)),
+                    gc_seconds=gc_seconds,
+                    cpu_delay_seconds=cpu_delay,
+                    nccl_bytes=nccl_bytes,
+                    nccl_seconds=nccl_seconds,
                     phases=tuple(means) or (0.0,) * len(PHASES),
                 )
             )
             if self._spanned > _WARM_UP_STEPS:
                 self._longest_pause = max(self._longest_pause, *durations)
-        self._spanned, self._spanned_until = count, ended_at
-        self._gc_seconds, self._cpu_delay = gc_seconds, cpu_delay
+        self._spanned, self._spanned_until, self._totals = count, ended_at, totals
 
     def _read_cpu_delay(self) -> float:
         threads = (each.native_id for each in threading.enumerate() if each.ident == self.training_thread)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gpuprof_client.overview import JobOverview
     from gpuprof_daemon.diagnosis.result import Diagnosis
     from gpuprof_daemon.diagnosis.stack_groups import StackGroup
+    from gpuprof_daemon.nccl_status import NcclStatus
 
 log = logging.getLogger("gpuprof")
 
@@ -98,6 +99,11 @@ class Client:
         from gpuprof_client import inspection
 
         return inspection.stacks(self._reader, job, None if ranks is None else list(ranks), all_threads)
+
+    def nccl(self, job: str | None = None) -> "NcclStatus":
+        from gpuprof_client import inspection
+
+        return inspection.nccl(self._reader, job)
 
     def overview(self, job: str | None = None) -> "list[JobOverview]":
         from gpuprof_client import inspection

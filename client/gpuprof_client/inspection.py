@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from gpuprof_client.overview import JobOverview, overview_of
 from gpuprof_daemon import planning
 from gpuprof_daemon.coordinator import Coordinator
@@ -10,6 +12,7 @@ from gpuprof_daemon.diagnosis.result import HEALTHY, TOO_LITTLE_DATA, Diagnosis,
 from gpuprof_daemon.diagnosis.stack_groups import StackGroup, group_stacks
 from gpuprof_daemon.diagnosis.state import RankState
 from gpuprof_daemon.fleet import flat
+from gpuprof_daemon.nccl_status import NcclRank, NcclStatus
 from gpuprof_protos.v1.node_pb2 import ListRanksRequest, RanksRequest
 
 
@@ -52,6 +55,20 @@ def stacks(
     homes = dict.fromkeys(by_identity[each] for each in wanted)
     replies = fleet.ask(lambda node: node.read_stacks(request).ranks, homes)
     return group_stacks(flat(replies.values()), all_threads=all_threads)
+
+
+def nccl(coordinator: Coordinator, job: str | None) -> NcclStatus:
+    replies = coordinator.fleet.ask_all(lambda node: node.read_nccl(RanksRequest(job_id=job)))
+    found: dict[tuple[str, int, str, int], NcclRank] = {}
+    warnings = flat(reply.warnings for reply in replies.values())
+    for node, reply in replies.items():
+        try:
+            ranks = msgspec.json.decode(reply.ranks_json, type=list[NcclRank])
+            found |= {(rank.job_id, rank.rank, rank.host, rank.pid): rank for rank in ranks}
+        except msgspec.DecodeError as error:
+            warnings.append(f"the answer of {node.name} cannot be read: {error}")
+    job = coordinator.job_to_use(job, [rank.job_id for rank in found.values()])
+    return NcclStatus([found[key] for key in sorted(found) if job in (None, key[0])], warnings)
 
 
 def _read_jobs(coordinator: Coordinator, job: str | None) -> dict[str, list[RankState]]:

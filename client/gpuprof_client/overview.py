@@ -37,6 +37,7 @@ def overview_of(ranks: Sequence[RankState], diagnosis: Diagnosis) -> JobOverview
 def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
     paused, spans = hang.is_paused(rank), rank.recent_spans[-_SPANS:]
     rate = sum(span.steps for span in spans) / sum(span.seconds for span in spans) if spans else None
+    moved = sum(span.nccl_bytes for span in spans)
     return RankOverview(
         rank=rank.rank,
         host=rank.about.host,
@@ -46,7 +47,9 @@ def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
         else rank.about.state,
         steps_per_second=0.0 if paused and rate else rate,
         phase_shares=None if paused else _shares(rank),
-        nccl_bytes_per_second=None,
+        nccl_bytes_per_second=(0.0 if paused else moved / sum(span.seconds for span in spans))
+        if moved
+        else None,
         findings=[finding.kind for finding in diagnosis.findings if rank.rank in finding.ranks],
     )
 

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from gpuprof_daemon import discovery
+import msgspec
+
+from gpuprof_daemon import discovery, nccl_status
 from gpuprof_daemon.finisher.launcher import Launcher
 from gpuprof_daemon.rank_progress import show_live_progress, waits_for_exit
 from gpuprof_daemon.retention import Retention, enforce
@@ -38,6 +40,7 @@ class Node(Protocol):
     def read_vitals(self, request: pb.RanksRequest) -> pb.VitalsResponse: ...
     def read_stacks(self, request: pb.RanksRequest) -> pb.StacksResponse: ...
     def save_stacks(self, request: pb.SaveStacksRequest) -> pb.Capture: ...
+    def read_nccl(self, request: pb.RanksRequest) -> pb.NcclResponse: ...
     def read_clock(self, request: pb.ClockRequest) -> pb.Clock: ...
 
 
@@ -133,6 +136,11 @@ class NodeService:
         places.check_data_dir(self._store.data_dir, create=True)
         save_stacks(request, self._scan().ranks, self._store)
         return self.get_capture(pb.CaptureRequest(capture_id=request.capture_id))
+
+    def read_nccl(self, request: pb.RanksRequest) -> pb.NcclResponse:
+        status = nccl_status.read_status(self._runtime_dirs, request.job_id or None)
+        ranks = [rank for rank in status.ranks if not request.ranks or rank.rank in request.ranks]
+        return pb.NcclResponse(ranks_json=msgspec.json.encode(ranks), warnings=status.warnings)
 
     def read_clock(self, request: pb.ClockRequest) -> pb.Clock:
         return pb.Clock(now=time.time())

@@ -66,6 +66,9 @@ class GrpcNode:
     def save_stacks(self, request: pb.SaveStacksRequest) -> pb.Capture:
         return self._call("SaveStacks", request, pb.Capture, _STACKS_SECONDS)
 
+    def read_nccl(self, request: pb.RanksRequest) -> pb.NcclResponse:
+        return self._call("ReadNccl", request, pb.NcclResponse, _READ_SECONDS)
+
     def read_clock(self, request: pb.ClockRequest) -> pb.Clock:
         return self._call("ReadClock", request, pb.Clock, _READ_SECONDS)
 

@@ -4,9 +4,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from gpuprof_daemon import discovery
+import msgspec
+
+from gpuprof_daemon import discovery, nccl_discovery
 from gpuprof_daemon.page_reader import RankView
+from gpuprof_protos import nccl_page
 from gpuprof_protos.v1 import node_pb2 as pb
+from gpuprof_protos.vitals import Group
 
 _QUIET_SECONDS = 2.0
 
@@ -39,13 +43,32 @@ def read_vitals(runtime_dirs: list[Path], request: pb.RanksRequest) -> pb.Vitals
             jobs[view.job_id].append(view)
     response = pb.VitalsResponse(warnings=found.warnings)
     for job_id, views in jobs.items():
+        communicators = {}
         if any(now - (view.last_step_at or 0) > _QUIET_SECONDS for view in views):
+            communicators = _communicators(runtime_dirs, found.ranks, job_id)
             views += discovery.dead_peers(views)
         for view in views:
             view.job_id = job_id
             if not request.ranks or view.identity.rank in request.ranks:
                 response.ranks.append(_vitals_of(view, now))
+                response.ranks[-1].communicators_json = communicators.get(view.identity.rank, b"")
     return response
+
+
+def _communicators(runtime_dirs: list[Path], live: list[RankView], job_id: str) -> dict[int, bytes]:
+    """They stand in for a flight recorder that is switched off. Only `timing` sees operations end."""
+    return {
+        view.rank: msgspec.json.encode([_as_group(each) for each in view.page.communicators if each.hash])
+        for view in nccl_discovery.scan(runtime_dirs, live).views
+        if view.job_id == job_id and view.page.mode == "timing"
+    }
+
+
+def _as_group(communicator: nccl_page.Communicator) -> Group:
+    """Members agree on the count of collectives, so one that has fewer than a waiting rank is absent."""
+    waiting = communicator.oldest_unfinished.op if communicator.oldest_unfinished else ""
+    number = communicator.collectives - (communicator.unfinished or 1) + 1
+    return Group(str(communicator.hash), communicator.collectives, waiting, max(number, 0) if waiting else 0)
 
 
 def _vitals_of(view: RankView, now: float) -> pb.RankVitals:

@@ -73,6 +73,16 @@ static uint64_t total(const _Atomic uint64_t *in_first_shard) {
     return sum;
 }
 
+void gpuprof_nccl_totals(uint64_t totals[2]) {
+    totals[0] = totals[1] = 0;
+    for (unsigned function = 0; function < MOST_FUNCTIONS; function++) {
+        const struct function_counters *counts = &counters.shards[0].functions[function];
+        uint64_t overlap = total(&counts->overlap_ns), duration = total(&counts->duration_ns);
+        totals[0] += total(&counts->bytes);
+        totals[1] += duration > overlap ? duration - overlap : 0;
+    }
+}
+
 static void put_totals(struct text *text, const char *key, const _Atomic uint64_t *first, size_t count) {
     put(text, "\"%s\":[", key);
     for (size_t index = 0; index < count; index++) put(text, "%" PRIu64 ",", total(first + index));

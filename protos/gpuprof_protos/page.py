@@ -11,7 +11,7 @@ from gpuprof_protos.outcome import Outcome, Recovery
 from gpuprof_protos.vitals import Vitals
 
 VERSION = 1
-SIZE = 40960
+SIZE = 45056
 # All that metrics and `list` need. The vitals follow.
 CORE_SIZE = 16384
 OPEN_ENDED = 2**62
@@ -122,7 +122,7 @@ STATS = Section(8192, 4096)
 WINDOW = Section(12288, 4096)
 VITALS = Section(16384, 11264)
 SAMPLES = Section(27648, 3072)
-SPANS = Section(30720, 10240)
+SPANS = Section(30720, 14336)
 
 
 def _as_json(value: object) -> bytes:

@@ -12,7 +12,7 @@ PHASES_VARIABLE = "GPUPROF_PHASES"
 
 MOST_SAMPLES, MOST_SPANS, MOST_GROUPS = 64, 128, 24
 _SAMPLE = struct.Struct(f"<qd{len(PHASES)}f")
-_SPAN = struct.Struct(f"<qqqd4f{len(PHASES)}f")
+_SPAN = struct.Struct(f"<qqqd6f{len(PHASES)}f")
 
 
 class Sample(NamedTuple):
@@ -38,6 +38,8 @@ class Span(NamedTuple):
     gc_seconds: float
     cpu_delay_seconds: float
     """Time for which the training thread could have run, but had no CPU."""
+    nccl_bytes: float
+    nccl_seconds: float
     phases: tuple[float, ...]
     """Means over the sampled steps."""
 
@@ -86,7 +88,11 @@ def unpack_samples(data: bytes, newest: int = MOST_SAMPLES) -> list[Sample]:
 
 def unpack_spans(data: bytes, newest: int = MOST_SPANS) -> list[Span]:
     rows = (row for row in _rows(_SPAN, data, newest) if math.isfinite(sum(row)))
-    return [Span._make((*row[:8], row[8:])) for row in rows if row[1] > 0 and row[4] > 0 and row[5] > 0]
+    return [
+        Span._make((*row[: -len(PHASES)], row[-len(PHASES) :]))
+        for row in rows
+        if row[1] > 0 and row[4] > 0 and row[5] > 0
+    ]
 
 
 def _rows(layout: struct.Struct, data: bytes, newest: int) -> Iterator[tuple[Any, ...]]:

@@ -1,9 +1,17 @@
 """The files in deploy/."""
 
+import json
+import re
 import subprocess
+import sys
+from pathlib import Path
 
-from tests.support import needs
+import yaml
+
+from gpuprof_daemon.settings import parse_settings
+from tests.support import nccl, needs
 from tests.support.machine import ROOT
+from tests.support.prometheus import Prometheus
 
 DEPLOY = ROOT / "deploy"
 
@@ -15,3 +23,38 @@ def test_promtool_accepts_the_scrape_settings_and_the_alerts_fire_when_they_shou
     ):
         done = subprocess.run([needs.program("promtool"), *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_query_of_the_dashboard_gives_data_for_a_real_job(machine):
+    """Its ranks are real. What needs a GPU comes from two more, with stand-ins."""
+    prometheus = Prometheus(machine, machine.daemon())
+    (machine.home / "onset").write_text("1")
+    machine.launch("planted.py", "input", "--ranks=2", "--size=2", run=["--job=j"])
+    machine.launch("pretend_gpu.py", run=["--job=gpu"])
+    machine.launch(
+        "pretend_nccl.py", run=["--job=nccl", "--nccl=counters"], CALLER_LIBRARY=str(nccl.caller_library())
+    )
+    dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+    metric, label = re.fullmatch(
+        r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]
+    ).groups()
+
+    assert prometheus.await_result(f'{metric}{{{label}="j"}}')
+    for query in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
+        job = "gpu" if "_gpu_" in query else "nccl" if "_nccl_" in query else "j"
+        assert prometheus.await_result(query.replace("$job_id", job).replace("$__rate_interval", "1m"))
+
+
+def test_the_kubernetes_job_fits_its_schema_and_its_monitor_finds_the_sidecars_port(tmp_path):
+    text = (DEPLOY / "kubernetes/job.yaml").read_text()
+    (tmp_path / "misspelt.yaml").write_text(text.replace("restartPolicy: Always", "restartPolcy: Always"))
+    validate = [Path(sys.executable).with_name("kubernetes-validate"), "--strict"]
+
+    assert subprocess.run([*validate, DEPLOY / "kubernetes/job.yaml"]).returncode == 0
+    assert subprocess.run([*validate, tmp_path / "misspelt.yaml"]).returncode != 0
+    pod = list(yaml.safe_load_all(text))[1]["spec"]["template"]
+    monitor = yaml.safe_load((DEPLOY / "kubernetes/podmonitor.yaml").read_text())["spec"]
+    (sidecar,) = pod["spec"]["initContainers"]
+    assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert monitor["podMetricsEndpoints"][0]["port"] == sidecar["ports"][0]["name"]
+    assert parse_settings(sidecar["args"]).web_address[1] == sidecar["ports"][0]["containerPort"]

@@ -1,4 +1,4 @@
-"""Real jobs with planted faults. How often and how soon they are found is the accuracy benchmark's question."""
+"""Real jobs with planted faults. The accuracy benchmark says how often and how soon they are found."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from gpuprof_client import RankResult
-from tests.support import needs
+from tests.support import nccl, needs
 from tests.support.machine import wait_until
 
 
@@ -102,6 +102,21 @@ def test_a_skipped_collective_and_a_hang_before_the_first_step(machine, client, 
 
     assert (finding.ranks, finding.condition) == ([1], condition)
     assert finding.collective.startswith(collective)
+
+
+def test_the_nccl_plugins_timing_names_a_straggler_and_a_hang_that_torch_cannot_see(machine, client):
+    library = str(nccl.caller_library())
+    machine.train("nccl_straggler.py", ranks=2, run=["--nccl=timing"], CALLER_LIBRARY=library)
+
+    def through_nccl():
+        return [each for each in client.diagnose().findings if "in NCCL" in each.summary]
+
+    assert wait_until(through_nccl, interval=0.3)[0].ranks == [1]
+    assert all(rank.nccl_bytes_per_second > 1e6 for rank in client.overview()[0].ranks)
+    assert "NCCL" in machine.ctl("top").stdout.splitlines()[-3]
+    machine.tell("hang")
+    finding = await_finding(client, "hang", hang_after_seconds=4)
+    assert (finding.ranks, finding.collective.split()[0]) == ([1], "AllReduce")
 
 
 def test_with_no_job_they_say_so(machine):

@@ -7,11 +7,15 @@ import sys
 
 from prometheus_client import CollectorRegistry, generate_latest
 
+from gpuprof_daemon.diagnosis.job import by_job
 from gpuprof_daemon.error_log import ErrorLog
 from gpuprof_daemon.metrics.collector import NodeCollector
+from gpuprof_daemon.vitals_reader import read_vitals
 from gpuprof_protos import page
+from gpuprof_protos.v1.node_pb2 import RanksRequest
 from tests.support import traces
 from tests.support.machine import ROOT
+from tests.support.simulated import simulate
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STORED = FIXTURES / "capture-v1"
@@ -29,7 +33,16 @@ def page_bytes(job_id="j", launch_id="a", attempt=0, rank=0, started_at=1.0):
     identity = page.Identity(
         job_id, launch_id, attempt, rank, 2, True, "node1", 9, started_at, "/d", "2.13.0", "0.1.0"
     )
-    stats = page.Stats(0.5, [0] * 8 + [6] + [0] * 8, 3.0, [page.Gpu("GPU-1", 100, 200)])
+    stats = page.Stats(
+        0.5,
+        [0] * 8 + [6] + [0] * 8,
+        3.0,
+        [page.Gpu("GPU-1", 100, 200)],
+        "",
+        [0.5, 1, 1, 0.25, 0.25, 0, 0],
+        [page.GroupProgress("nccl:0", 8, 7)],
+    )
+    (_, straggler) = simulate(2, 100, lambda rank, _: {"input": 0.05 * rank})
     data = bytearray(page.SIZE)
     for offset, part in [
         (0, page.encode_header(-1, "0" * 12, job_id)),
@@ -37,6 +50,9 @@ def page_bytes(job_id="j", launch_id="a", attempt=0, rank=0, started_at=1.0):
         (page.IDENTITY.offset, page.IDENTITY.encode(identity)),
         (page.STATS.offset, page.STATS.encode(stats)),
         (page.WINDOW.offset, page.WINDOW.encode(page.WindowStatus())),
+        (page.VITALS.offset, page.VITALS.encode(straggler.vitals_json)),
+        (page.SAMPLES.offset, page.SAMPLES.encode(straggler.samples)),
+        (page.SPANS.offset, page.SPANS.encode(straggler.spans)),
     ]:
         data[offset : offset + len(part)] = part
     return bytes(data)
@@ -57,10 +73,17 @@ def test_a_version_1_page_gives_the_metrics_that_were_released(machine):
 
     lines = generate_latest(registry).decode().splitlines()
 
-    varying = ("gpuprof_rank_cpu", "gpuprof_rank_resident", "gpuprof_daemon_build")
-    assert [line for line in lines if not line.startswith(varying)] == (
-        FIXTURES / "metrics.txt"
-    ).read_text().splitlines()
+    released = (FIXTURES / "metrics.txt").read_text().splitlines()
+    assert set(released) <= set(lines)
+
+
+def test_a_version_1_page_gives_its_phases(machine):
+    publish(machine, (FIXTURES / "stats-page-v1.bin").read_bytes())
+
+    (rank,) = by_job(read_vitals([machine.runtime_dir], RanksRequest()).ranks)["j"]
+
+    assert (rank.vitals.work, rank.samples[-1].step, rank.spans[0].first_step) == ("w", 98, 1)
+    assert round(rank.samples[-1].phases[0], 2) == round(rank.spans[0].phases[0], 2) == 0.06
 
 
 def test_damaged_and_newer_pages_are_skipped_with_a_reason(machine):
@@ -111,7 +134,10 @@ def test_a_version_1_capture_opens_whole(machine, client):
 
     traces.assert_holds_exactly(fetched.ranks[0], 2)
     stored = json.loads((STORED / "manifest.json").read_text())
-    assert json.loads((machine.home / "out" / directory.name / "manifest.json").read_text()) == stored
+    copy = json.loads((machine.home / "out" / directory.name / "manifest.json").read_text())
+    assert stored.pop("ranks")[0].items() <= copy["ranks"][0].items()
+    assert stored.pop("options").items() <= copy["options"].items()
+    assert stored.items() <= copy.items()
 
 
 def test_damaged_and_newer_manifests_are_reported_and_never_deleted(machine):

@@ -60,7 +60,8 @@ def test_a_sidecar_captures_a_rank_in_other_pid_and_mount_namespaces_through_kub
     kubectl.write_text(
         f"""#!/bin/sh
         case "$*" in
-        "--namespace=n get pods --selector=app=train "*) echo '{{"items": [{{"metadata": {{"name": "p"}}}}]}}' ;;
+        "--namespace=n get pods --selector=app=train "*)
+            echo '{{"items": [{{"metadata": {{"name": "p"}}}}]}}' ;;
         "--namespace=n exec --stdin --container=c pod/p -- "*) shift 6; exec {" ".join(sidecar.enter)} "$@" ;;
         *) exit 1 ;;
         esac"""

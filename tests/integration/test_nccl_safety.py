@@ -39,6 +39,7 @@ def test_the_library_exports_seven_versions_and_needs_only_libc():
         *(f"ncclProfiler_v{version}" for version in range(1, 8)),
         "gpuprof_nccl_start_recording",
         "gpuprof_nccl_stop_recording",
+        "gpuprof_nccl_totals",
     }
 
 

@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from gpuprof_client import RankResult
-from tests.support import traces
+from tests.support import nccl, traces
 from tests.support.certificates import make_certificates, tls_flags
 from tests.support.machine import SCRIPTS, wait_until
+
+start_caller = nccl.start_caller
 
 
 def free_port():
@@ -60,7 +62,7 @@ def start_two_nodes(machine, certificates):
     return nodes, flags
 
 
-def test_every_command_works_across_a_two_node_job(machine, certificates):
+def test_every_command_works_across_a_two_node_job(machine, certificates, start_caller):
     nodes, flags = start_two_nodes(machine, certificates)
 
     capture = machine.ctl("capture", "--steps", "5", "--json", *flags).json
@@ -74,6 +76,10 @@ def test_every_command_works_across_a_two_node_job(machine, certificates):
     assert machine.ctl("diagnose", "--json", *flags).json["ranks_seen"] == 2
     groups = machine.ctl("stacks", "--json", *flags).json["groups"]
     assert sorted(rank for group in groups if group["threads"] for rank in group["ranks"]) == [0, 1]
+    for rank, node in enumerate(nodes):
+        caller = start_caller(GPUPROF_JOB="c", RANK=str(rank), **node.places)
+        caller("init", size=2, rank=rank)
+    wait_until(lambda: len(machine.ctl("nccl", "--json", *flags).json["ranks"]) == 2, "both plugins")
     twice = [f"{flags[0]},localhost:{nodes[0].port}", *flags[1:]]
     assert len(machine.ctl("top", "--json", *twice).json["jobs"][0]["ranks"]) == 2
 

@@ -38,7 +38,7 @@ class Namespace:
         ]
 
     def make_readable(self, *paths):
-        """For other users, in here only: a private directory above a path is covered by a public view of it."""
+        """For other users, in here only: a private directory above a path gets a public view."""
         real = {Path(os.path.realpath(path)) for path in (*paths, sys.base_prefix)}
         for parent in sorted({parent for path in real for parent in path.parents}):
             if not parent.stat().st_mode & 0o001:

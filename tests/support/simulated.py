@@ -47,7 +47,7 @@ def _record(steps, cpu_delay):
         if sum(lengths := list(map(sum, waiting))) >= 1:
             times = (sum(lengths), statistics.median(lengths), sum(each[GC] for each in waiting))
             first_step, count = number - len(waiting) + 1, len(waiting)
-            history.add(Span(first_step, count, 1, clock, *times, cpu_delay * count, tuple(phases)))
+            history.add(Span(first_step, count, 1, clock, *times, cpu_delay * count, 0, 0, tuple(phases)))
             waiting = []
     return b"".join(sample.pack() for sample in samples[-MOST_SAMPLES:]), history.pack()
 

@@ -1,4 +1,4 @@
-"""The rules, on simulated vitals. Real jobs are in integration/test_diagnose.py and the accuracy benchmark."""
+"""The rules, on simulated vitals. Real jobs are in integration/test_diagnose.py."""
 
 import random
 

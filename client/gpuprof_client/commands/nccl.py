@@ -2,9 +2,9 @@ import click
 import msgspec
 
 from gpuprof_client import nccl_view, terminal
+from gpuprof_client.client import Client
+from gpuprof_client.commands.node_options import with_client
 from gpuprof_client.commands.options import job_option, json_option
-from gpuprof_daemon.nccl_status import read_status
-from gpuprof_protos import places
 
 _NO_PLUGIN = (
     "no live process has the NCCL plugin; start the job with `gpuprof-ctl run --nccl counters -- COMMAND`, "
@@ -16,14 +16,15 @@ _NO_PLUGIN = (
 @job_option
 @click.option("--communicators", is_flag=True, help="Show what each communicator last queued and finished.")
 @json_option
-def command(job: str | None, communicators: bool, as_json: bool) -> None:
+@with_client
+def command(client: Client, job: str | None, communicators: bool, as_json: bool) -> None:
     """Show each rank's NCCL operations, bytes and bandwidth since it started.
 
     \b
     gpuprof-ctl run --nccl timing -- torchrun --nproc-per-node 4 train.py
     gpuprof-ctl nccl
     """
-    status = read_status(places.runtime_dirs(), job)
+    status = client.nccl(job)
     if as_json:
         terminal.print_json({"ranks": msgspec.to_builtins(status.ranks)})
     elif status.ranks:

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gpuprof_daemon.diagnosis import hang, slowdown, straggler
+from gpuprof_daemon.diagnosis import hang, nccl_straggler, slowdown, straggler
 from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, TOO_LITTLE_DATA, Diagnosis, LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState, by_work
 from gpuprof_protos.ranks import format_ranks, name_ranks
@@ -97,7 +97,7 @@ def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> N
             counts = f"{comparison.sampled_steps} of the {straggler.FEWEST_SAMPLES} sampled steps"
             _admit(result, f"there are only {counts} needed to compare {names}; try again shortly")
         result.notes += filter(None, [comparison.note])
-        for finding in comparison.findings:
+        for finding in comparison.findings or nccl_straggler.compare(peers, captured):
             finding.healthy_peer = next((rank.rank for rank in peers if rank.rank not in finding.ranks), None)
             result.findings.append(finding)
 

@@ -3,12 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import msgspec
 
 from gpuprof_protos import vitals
 from gpuprof_protos.v1.node_pb2 import RankVitals
-from gpuprof_protos.vitals import Sample, Span, Vitals
+from gpuprof_protos.vitals import Group, Sample, Span, Vitals
 
 _RECENT = 20
 _decode = msgspec.json.Decoder(Vitals).decode
@@ -21,6 +22,9 @@ class RankState:
         self.rank = report.rank.rank
         try:
             self.vitals = _decode(report.vitals_json)
+            if report.communicators_json and not any(group.waiting_in for group in self.vitals.groups):
+                communicators = msgspec.json.decode(report.communicators_json, type=list[Group])
+                self.vitals = replace(self.vitals, groups=self.vitals.groups + communicators)
         except (msgspec.DecodeError, UnicodeDecodeError):
             self.vitals = Vitals()
 

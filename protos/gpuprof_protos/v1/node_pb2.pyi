@@ -199,7 +199,7 @@ class VitalsResponse(_message.Message):
     def __init__(self, ranks: _Optional[_Iterable[_Union[RankVitals, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RankVitals(_message.Message):
-    __slots__ = ("rank", "read_at", "started_at", "heartbeat_at", "process", "local_size", "vitals_json", "samples", "spans")
+    __slots__ = ("rank", "read_at", "started_at", "heartbeat_at", "process", "local_size", "vitals_json", "samples", "spans", "communicators_json")
     RANK_FIELD_NUMBER: _ClassVar[int]
     READ_AT_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +209,7 @@ class RankVitals(_message.Message):
     VITALS_JSON_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    COMMUNICATORS_JSON_FIELD_NUMBER: _ClassVar[int]
     rank: Rank
     read_at: float
     started_at: float
@@ -218,7 +219,8 @@ class RankVitals(_message.Message):
     vitals_json: bytes
     samples: bytes
     spans: bytes
-    def __init__(self, rank: _Optional[_Union[Rank, _Mapping]] = ..., read_at: _Optional[float] = ..., started_at: _Optional[float] = ..., heartbeat_at: _Optional[float] = ..., process: _Optional[str] = ..., local_size: _Optional[int] = ..., vitals_json: _Optional[bytes] = ..., samples: _Optional[bytes] = ..., spans: _Optional[bytes] = ...) -> None: ...
+    communicators_json: bytes
+    def __init__(self, rank: _Optional[_Union[Rank, _Mapping]] = ..., read_at: _Optional[float] = ..., started_at: _Optional[float] = ..., heartbeat_at: _Optional[float] = ..., process: _Optional[str] = ..., local_size: _Optional[int] = ..., vitals_json: _Optional[bytes] = ..., samples: _Optional[bytes] = ..., spans: _Optional[bytes] = ..., communicators_json: _Optional[bytes] = ...) -> None: ...
 
 class StacksResponse(_message.Message):
     __slots__ = ("ranks",)
@@ -257,3 +259,11 @@ class Clock(_message.Message):
     NOW_FIELD_NUMBER: _ClassVar[int]
     now: float
     def __init__(self, now: _Optional[float] = ...) -> None: ...
+
+class NcclResponse(_message.Message):
+    __slots__ = ("ranks_json", "warnings")
+    RANKS_JSON_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    ranks_json: bytes
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ranks_json: _Optional[bytes] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
