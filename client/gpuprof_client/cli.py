@@ -30,6 +30,8 @@ _COMMANDS = {
     "merge": "merge",
     "diff": "diff",
     "bench": "bench",
+    "nccl": "nccl",
+    "nccl-plugin": "nccl_plugin",
     "doctor": "doctor",
     "demo": "demo",
 }
