@@ -5,7 +5,7 @@ import pytest
 from gpuprof_analysis import readers
 from gpuprof_analysis.ranks.report import build_report
 from tests.support import real_traces
-from tests.support.simulated_job import ALL_REDUCE, Job
+from tests.support.simulated_job import ALL_REDUCE, Job, complete, write_trace
 
 DLRM = "dlrm-v100-8rank"
 
@@ -138,6 +138,30 @@ def test_a_late_first_step_is_not_a_straggler_and_one_slow_step_is_named(tmp_pat
     (slow,) = [finding for finding in report.findings if finding.kind == "slow_step"]
     assert (slow.ranks, slow.cause) == ([1], "input")
     assert slow.summary.startswith("Step 107 ")
+
+
+def test_broadcasts_that_swap_places_and_end_apart_still_match(tmp_path):
+    """As with DDP's buffers: rank 2 gets them at once, and waits for rank 1 only in the all-reduce."""
+    summaries = []
+    for rank, (arrival, end, reduce_at) in enumerate([(5, 87, 100), (86, 87, 99), (4, 6, 20)]):
+        events = []
+        for step in range(8):
+            zero, sizes = 120_000 * step, (512, 1) if (rank + step) % 3 else (1, 512)
+            spans = [("broadcast", arrival + n / 10, end, size) for n, size in enumerate(sizes)]
+            events.append(complete("user_annotation", f"ProfilerStep#{step}", zero, 119_000))
+            for name, start, stop, size in [*spans, ("all_reduce", reduce_at, 105 + rank, 9000)]:
+                shapes = {"Input Dims": [[size]], "Input type": ["float"]}
+                times = (zero + 1000 * start, 1000 * (stop - start))
+                events.append(complete("user_annotation", f"gloo:{name}", *times, tid=size, **shapes))
+        summaries.append(
+            readers.summarize(write_trace(tmp_path / f"{rank}.json", events, rank, host_name="a"))
+        )
+
+    (comparison,) = build_report(summaries).comparisons
+
+    assert (comparison.matched_collectives, comparison.stragglers) == (24, [1])
+    assert [wait.clock_offset_us for wait in comparison.waits] == [0, 0, 0]
+    assert max(match.start_spread_us for match in comparison.matches) < 83_000
 
 
 def test_a_missing_rank_is_admitted(tmp_path):

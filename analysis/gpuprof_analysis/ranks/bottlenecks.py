@@ -13,6 +13,7 @@ from gpuprof_protos.ranks import name_ranks
 
 # Per step. Below these, the profiler's own cost and the scheduler explain as much.
 _LEAST_US = {GPU: 500, CPU: 15_000}
+_GLOO_LEAST_US, _GLOO_LEAST_SHARE = 50_000, 0.5
 _SLOW_STEP_FACTOR = 3
 _SLOW_STEP_LEAST_US = 250_000
 _FEWEST_STEPS_FOR_A_NORM = 4
@@ -89,6 +90,13 @@ def _host_evidence(rank: _Rank) -> Iterator[str]:
         yield f"{microseconds(after_sync)} of that idle time follows a synchronise"
 
 
+def _exposed_transfer(rank: _Rank) -> float:
+    """On busy cores, gloo's threads take tens of milliseconds to move anything at all."""
+    time = rank.times.exposed_comm_us - (rank.waited_us or 0)
+    least = max(_GLOO_LEAST_US * rank.summary.step_count, _GLOO_LEAST_SHARE * rank.times.span_us)
+    return time if rank.times.basis == GPU or time >= least else 0
+
+
 def _communication_evidence(rank: _Rank) -> Iterator[str]:
     covered = rank.times.overlap_pct or 0
     yield f"collectives take {rank.per_step(rank.times.comm_us)}, and compute covers {covered:.0f}% of that"
@@ -150,7 +158,7 @@ _RULES = (
         "exposed_communication",
         "communication",
         0.2,
-        lambda rank: rank.times.exposed_comm_us - (rank.waited_us or 0),
+        _exposed_transfer,
         "Communication that compute does not cover takes {time}",
         _communication_evidence,
         "Compare the bus bandwidth with your links'. Then tune bucket sizes or prefetching, send 16-bit "

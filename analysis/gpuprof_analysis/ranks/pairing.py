@@ -118,12 +118,16 @@ class _Pairer:
         return [(index, index + shift) for index in overlap[:_SAMPLE]]
 
     def _shift_by_clock(self, offset: int) -> int:
-        ends, votes = self._their_ends, Counter[int]()
-        first = max(0, bisect.bisect(self._our_ends, ends[0] - offset) - 1)
-        for index, end in enumerate(self._our_ends[first : first + _SAMPLE], start=first):
-            after = bisect.bisect(ends, end + offset)
-            near = range(max(0, after - 1), min(after + 1, len(ends)))
-            votes[min((abs(ends[j] - offset - end), j) for j in near)[1] - index] += 1
+        ours, theirs = (
+            sorted((ends[i], i) for i, each in enumerate(side) if each.operation not in ROOTED)
+            or sorted((end, i) for i, end in enumerate(ends))
+            for side, ends in ((self._ours, self._our_ends), (self._theirs, self._their_ends))
+        )
+        first, votes = max(0, bisect.bisect(ours, (theirs[0][0] - offset, 0)) - 1), Counter[int]()
+        for end, index in ours[first : first + _SAMPLE]:
+            after = bisect.bisect(theirs, (end + offset, 0))
+            near = theirs[max(0, after - 1) : after + 1]
+            votes[min((abs(time - offset - end), other) for time, other in near)[1] - index] += 1
         return votes.most_common(1)[0][0]
 
     def _shift_by_step(self) -> list[int]:
@@ -153,6 +157,8 @@ class _Pairer:
                 partners[index] = other
                 taken.add(other)
                 continue
+            # Rooted ones end apart, so they go by order. gloo's threads can swap two that start together.
+            is_rooted = self._ours[index].operation in ROOTED
             nearest: tuple[float, int] | None = None
             for step in _NEARBY:
                 other = index + shift + step
@@ -163,10 +169,11 @@ class _Pairer:
                 ):
                     distance = abs(their_ends[other] - offset - our_ends[index])
                     nearest = min(nearest or (distance, other), (distance, other))
-                    if not step and self._ours[index].operation in ROOTED:
+                    if is_rooted:
                         break
             if nearest:
-                partners[index], shift = nearest[1], nearest[1] - index
+                partners[index] = nearest[1]
+                shift = shift if is_rooted else nearest[1] - index
                 taken.add(nearest[1])
             elif index + shift < count and (misses_left := misses_left - 1) < 0:
                 return {}
