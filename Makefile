@@ -11,7 +11,8 @@ demo: .venv/.base
 	$(BIN)/gpuprof-ctl demo
 
 test: .venv/.dev .venv/.tools plugin
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not packaging and not cluster and not nccl"
+	$(BIN)/python -m compileall -q $(SOURCES)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not packaging and not cluster and not nccl"
 
 test-packaging: .venv/.dev
 	$(BIN)/pytest -m packaging

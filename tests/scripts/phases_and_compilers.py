@@ -12,6 +12,7 @@ sampler.next_sampled_step = lambda after, level: after + 1 + after % 3
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 job = toy.Toy()
 job.model.append(torch.nn.BatchNorm1d(1))
+job.optimizer = torch.optim.SGD(job.model.parameters(), lr=0.01)
 model = torch.nn.parallel.DistributedDataParallel(job.model)
 batches = iter(DataLoader(torch.randn(400, 4), batch_size=4))
 compiled_model = torch.compile(model, backend="eager")

@@ -1,5 +1,6 @@
 """A tiny deterministic job. Run alone it is the plain case; other scripts give it one awkward trait each."""
 
+import gc
 import hashlib
 import os
 import sys
@@ -8,12 +9,31 @@ import time
 import torch
 from torch.profiler import record_function
 
+# A second less at exit.
+gc.freeze()
+
+
+class SGD(torch.optim.Optimizer):
+    """torch's own would import Dynamo, which is half of the time that a job takes to start."""
+
+    add_param_group = torch.optim.Optimizer.add_param_group.__wrapped__
+    zero_grad = torch.optim.Optimizer.zero_grad.__wrapped__
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                parameter.add_(parameter.grad, alpha=-group["lr"])
+
 
 class Toy:
     def __init__(self):
         torch.manual_seed(0)
         self.model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.optimizer = SGD(self.model.parameters(), lr=0.01)
         self.generator = torch.Generator().manual_seed(1)
         self.steps = 0
         self.loss = torch.zeros(())
