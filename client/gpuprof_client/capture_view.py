@@ -4,10 +4,15 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuprof_analysis import readers
+from gpuprof_analysis.ranks.report import Report, build_report
 from gpuprof_client import terminal
+from gpuprof_client.report.brief import brief_lines
 from gpuprof_client.results import Capture
+from gpuprof_protos.errors import GpuprofError
 from gpuprof_protos.manifest import ARMED, FAILED, PARTIAL, PENDING, RankResult
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_bytes, format_seconds
@@ -85,13 +90,27 @@ def _doing(result: RankResult) -> str:
     return "saving and checking" if result.state == PENDING else result.state
 
 
-def show_result(capture: Capture, *, as_json: bool) -> None:
+def show_result(capture: Capture, *, as_json: bool, more: dict[str, object] | None = None) -> None:
+    """`more` is added to the JSON."""
+    report = _report_of(capture)
     if as_json:
-        terminal.print_json(to_json(capture))
+        findings = [asdict(finding) for finding in report.findings] if report else []
+        terminal.print_json(to_json(capture) | {"findings": findings} | (more or {}))
     else:
-        _print_result(capture)
+        _print_result(capture, brief_lines(report) if report else [])
     for warning in capture.warnings:
         terminal.warn(warning)
+
+
+def _report_of(capture: Capture) -> Report | None:
+    summaries = []
+    for result in capture.ranks:
+        if result.usable and result.summary and capture.has_files_here:
+            try:
+                summaries.append(readers.summarize(Path(result.summary)))
+            except (OSError, GpuprofError) as error:
+                terminal.warn(f"the summary of rank {result.rank} cannot be read: {error}")
+    return build_report(summaries) if summaries else None
 
 
 def to_json(capture: Capture) -> dict[str, object]:
@@ -99,18 +118,20 @@ def to_json(capture: Capture) -> dict[str, object]:
     return asdict(capture) | failure
 
 
-def _print_result(capture: Capture) -> None:
+def _print_result(capture: Capture, brief: list[str]) -> None:
     terminal.say(f"Capture {capture.capture_id} of job {capture.job_id}: {capture.state}")
     if capture.reason:
         terminal.say(f"Taken for a {capture.reason}")
     headings = ("RANK", "STATE", "STEPS", "STALL", "STEP BEFORE", "DURING", "AFTER", "TRACE")
     terminal.print_table(headings, map(_row, capture.ranks), state_column=1)
-    for problem in _problems(capture):
-        terminal.say(problem)
+    for line in _problems(capture) + brief:
+        terminal.say(line)
     if any(result.report for result in capture.ranks):
         terminal.say(f"Reports are in {capture.directory} (try `gpuprof-ctl report` on it, or nsys-ui)")
     elif any(result.trace for result in capture.ranks):
-        terminal.say(f"Traces are in {capture.directory} (open them at https://ui.perfetto.dev)")
+        terminal.say(
+            f"Traces are in {capture.directory} (try `gpuprof-ctl report` on it, or https://ui.perfetto.dev)"
+        )
     elif any(result.stacks for result in capture.ranks):
         terminal.say(f"Stacks are in {capture.directory}")
     elif any(result.summary for result in capture.ranks):

@@ -44,24 +44,24 @@ class Client:
         # Reading its own page would drop the lock that shows the rank to be alive.
         if getattr(sys.modules.get("gpuprof_agent.lifecycle"), "agent", None):
             raise GpuprofError("the client cannot be used inside a rank; run gpuprof-ctl as a subprocess")
-        self._cluster = cluster or Cluster()
-        self._cluster.check()
+        self.cluster = cluster or Cluster()
+        self.cluster.check()
         self._resources = contextlib.ExitStack()
 
     @functools.cached_property
     def _coordinator(self) -> Coordinator:
-        if not self._cluster.is_remote:
+        if not self.cluster.is_remote:
             return Coordinator([local_node(self._resources)])
         from gpuprof_client.remote_nodes import remote_nodes
 
-        coordinator = Coordinator(nodes := remote_nodes(self._cluster), self._cluster.slurm)
+        coordinator = Coordinator(nodes := remote_nodes(self.cluster), self.cluster.slurm)
         self._resources.callback(coordinator.fleet.ask, operator.methodcaller("close"), nodes)
         return coordinator
 
     @functools.cached_property
     def _reader(self) -> Coordinator:
         """This node's daemon would read the same pages, and importing gRPC to ask it would take longer."""
-        return self._coordinator if self._cluster.is_remote else Coordinator([in_process_node()])
+        return self._coordinator if self.cluster.is_remote else Coordinator([in_process_node()])
 
     def __enter__(self) -> "Client":
         return self
@@ -84,13 +84,13 @@ class Client:
 
     def unreachable(self) -> list[str]:
         """A sentence for each node that did not answer when it was last asked."""
-        asked = self._cluster.is_remote and "_coordinator" in vars(self)
+        asked = self.cluster.is_remote and "_coordinator" in vars(self)
         return list(map(str, self._coordinator.fleet.unreachable.values())) if asked else []
 
     def diagnose(self, job: str | None = None, *, hang_after_seconds: float | None = None) -> "Diagnosis":
         from gpuprof_client import inspection
 
-        return inspection.diagnose(self._reader, job, hang_after_seconds, self._cluster.as_flags())
+        return inspection.diagnose(self._reader, job, hang_after_seconds, self.cluster.as_flags())
 
     def stacks(
         self, job: str | None = None, ranks: Iterable[int] | None = None, *, all_threads: bool = False
@@ -128,7 +128,7 @@ class Client:
 
         Files on other nodes are copied to `output`, by default ./gpuprof-captures.
         """
-        if output is None and wait and (self._cluster.is_remote or summary_only):
+        if output is None and wait and (self.cluster.is_remote or summary_only):
             output = DEFAULT_OUTPUT
         chosen = parse_ranks(ranks) if isinstance(ranks, str) else None if ranks is None else list(ranks)
         spec = CaptureSpec(job, chosen, steps, duration_seconds, at_step, options or CaptureOptions())
@@ -166,7 +166,7 @@ class Client:
             if capture.finished or capture.waits_for_exit:
                 return capture
             time.sleep(
-                max(poll_interval(time.monotonic() - began), _REMOTE_POLL_SECONDS * self._cluster.is_remote)
+                max(poll_interval(time.monotonic() - began), _REMOTE_POLL_SECONDS * self.cluster.is_remote)
             )
 
     def captures(self, job: str | None = None) -> list[Capture]:

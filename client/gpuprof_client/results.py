@@ -31,6 +31,8 @@ class Capture(Manifest):
     directory: str = ""
     waits_for_exit: bool = False
     """Its nsys writes the reports only when the job ends."""
+    has_files_here: bool = True
+    """False if its paths are on other nodes."""
 
 
 def rank_info(rank: node_pb2.Rank) -> RankInfo:
@@ -56,6 +58,7 @@ def located(parts: list[Part], copy: Path | None = None) -> Capture:
     capture.waits_for_exit = not capture.finished and all(
         part.waits_for_exit or part.manifest.finished for part in parts
     )
+    capture.has_files_here = copy is not None or not any(part.node.name for part in parts)
     capture.ranks = [
         _with_paths(result, directories[result.rank], capture.backend) for result in capture.ranks
     ]

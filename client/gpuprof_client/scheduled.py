@@ -50,6 +50,9 @@ def _await_and_deliver(window: ScheduledWindow, store: Store, limits: retention.
         directory = _deliver(part, Path(window.output))
         if window.repeats:
             _prune(Path(window.output), part.manifest.job_id, limits)
+    # Its finisher could not remove it, and a newer one's may have come too early to.
+    with contextlib.suppress(OSError):
+        retention.enforce(limits, store)
     (result,) = (result for result in part.manifest.ranks if result.rank == window.identity.rank)
     steps = f", steps {result.first_step}-{result.last_step}" if result.first_step else ""
     return f"rank {result.rank}: {result.state}{steps}, in {directory}" + (

@@ -106,8 +106,7 @@ def _watch(watcher: Watcher, automatic: AutoCapture | None, errors: ErrorLog) ->
 
 def _serve_metrics(settings: Settings, runtime_dirs: list[Path], errors: ErrorLog, watcher: Watcher) -> str:
     registry = CollectorRegistry()
-    registry.register(NodeCollector(runtime_dirs, errors, all_users=settings.all_users))
-    registry.register(watcher)
+    registry.register(NodeCollector(runtime_dirs, errors, all_users=settings.all_users, watcher=watcher))
     ProcessCollector(registry=registry)
     host, port = settings.web_address
     shown = f"[{host}]" if ":" in host else host

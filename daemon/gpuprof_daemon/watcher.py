@@ -2,15 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
-
-from prometheus_client import Metric
-from prometheus_client.registry import Collector
 
 from gpuprof_daemon import discovery
 from gpuprof_daemon.diagnosis import job
-from gpuprof_daemon.diagnosis.result import TOO_LITTLE_DATA, Diagnosis
+from gpuprof_daemon.diagnosis.result import Diagnosis
 from gpuprof_daemon.error_log import ErrorLog
 from gpuprof_daemon.vitals_reader import read_vitals
 from gpuprof_protos.v1.node_pb2 import RanksRequest
@@ -20,7 +16,7 @@ _CPU_SHARE = 0.002
 _LONGEST_INTERVAL_SECONDS = 30.0
 
 
-class Watcher(Collector):
+class Watcher:
     def __init__(self, runtime_dirs: list[Path], errors: ErrorLog, *, all_users: bool) -> None:
         self._errors = errors
         self._runtime_dirs = runtime_dirs
@@ -52,23 +48,3 @@ class Watcher(Collector):
             return {None: own}
         by_user = discovery.runtime_dirs_by_user() | {discovery.user_name(os.geteuid()): own}
         return {user: by_user[user] for user in sorted(by_user)}
-
-    def collect(self) -> Iterator[Metric]:
-        present = Metric("gpuprof_finding", "1 for each culprit of a current finding.", "gauge")
-        cost = Metric("gpuprof_finding_cost_seconds", "What findings of a kind cost a step.", "gauge")
-        judged = Metric("gpuprof_diagnosis_complete", "0 if there is too little data for a verdict.", "gauge")
-        for user, diagnosis in self.latest:
-            labels = {"job_id": diagnosis.job_id} | ({"user": user} if user else {})
-            judged.add_sample(judged.name, labels, diagnosis.verdict != TOO_LITTLE_DATA)
-            findings = diagnosis.findings
-            culprits = {
-                (each.kind, each.cause, rank)
-                for each in findings
-                for rank in list(map(str, each.ranks)) or [""]
-            }
-            for kind, cause, rank in sorted(culprits):
-                present.add_sample(present.name, labels | {"kind": kind, "cause": cause, "rank": rank}, 1)
-            for kind in sorted({each.kind for each in findings if each.seconds_per_step}):
-                seconds = max(each.seconds_per_step or 0 for each in findings if each.kind == kind)
-                cost.add_sample(cost.name, labels | {"kind": kind}, seconds)
-        yield from (present, cost, judged)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "counters.h"
+#include "process.h"
 #include "ring.h"
 #include "slots.h"
 
@@ -143,9 +144,10 @@ static void count_finish(struct flight *flight) {
 static bool may_have_finished(struct flight *flight) {
     uint16_t ended = GET(flight->children_ended);
     if (!ended || ended != GET(flight->children_started)) return false;
-    /* A send or receive can have channels that carry nothing and are never reported. */
+    /* Before v7, a send or receive can have channels that carry nothing and are never reported. */
     unsigned function = packed_function(GET(flight->packed));
-    return !GET(flight->expected_children) || function == SEND || function == RECV;
+    bool may_skip_channels = process.interface_version < 7 && (function == SEND || function == RECV);
+    return !GET(flight->expected_children) || may_skip_channels;
 }
 
 /* Without kernel events, an operation within one node has no children at all. */

@@ -71,6 +71,7 @@ class RankResult:
     summary: str | None = None
     summary_bytes: int | None = None
     summary_sha256: str | None = None
+    summary_error: str | None = None
     stacks: str | None = None
     stacks_bytes: int | None = None
     stacks_sha256: str | None = None

@@ -124,7 +124,7 @@ def test_a_working_day(machine, with_daemon):
     assert fetched.code == 0
     assert str(machine.home / "gpuprof-captures" / copied.json["capture_id"]) in fetched.stdout
     (machine.data_dir / copied.json["capture_id"] / stored["ranks"][0]["trace"]).write_bytes(b"changed")
-    assert_one_line_error(machine.ctl("fetch", copied.json["capture_id"]), 1, "has changed")
+    assert_one_line_error(machine.ctl("fetch", copied.json["capture_id"], "-o", "other"), 1, "has changed")
 
 
 def test_two_jobs_need_a_choice_and_their_names_stay_text(machine):
@@ -205,6 +205,7 @@ def test_the_demo_leaves_only_its_traces(machine):
 
     assert command.code == 0, command.stderr
     assert 'gpuprof_captures_total{state="complete"} 1' in command.stdout
+    assert "STRAGGLER: rank 3 is slow in getting input" in command.stdout
     delivered = sorted(machine.home.glob("gpuprof-captures/*/*.json.gz"))
     assert [traces.load(path)["distributedInfo"]["rank"] for path in delivered] == [0, 3]
     pids = [int(line.split()[5]) for line in command.stdout.splitlines() if line.startswith("demo ")]

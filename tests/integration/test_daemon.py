@@ -38,6 +38,11 @@ def test_metrics_follow_a_job_whichever_starts_first(machine, client):
     assert late.value("gpuprof_rank_cpu_seconds_total", **rank) > 0.1
     assert late.value("gpuprof_rank_resident_memory_bytes", **rank) > 50 << 20
     assert late.value("gpuprof_captures_total", state="complete") == 2
+    shares = {
+        sample.labels["part"]: sample.value for sample in late.samples("gpuprof_capture_time_ratio", **rank)
+    }
+    assert 0 < shares["compute"] < shares["idle"] + shares["compute"] <= 1
+    assert late.value("gpuprof_capture_timestamp_seconds", **rank) == client.captures()[1].created_at
     assert {sample.value for sample in late.samples("gpuprof_daemon_errors_total")} == {0}
 
     job.signal(signal.SIGKILL)
@@ -149,3 +154,16 @@ def test_a_second_daemon_and_a_taken_port_are_refused_without_harm_to_the_first(
     assert "Address already in use" in neighbour.stderr
     with contextlib.closing(socket.socket(socket.AF_UNIX)) as probe:
         assert probe.connect_ex(str(places.daemon_socket(machine.runtime_dir))) == 0
+
+
+def test_an_agent_that_lacks_a_call_and_publishes_no_vitals_still_works(machine, client):
+    daemon = machine.daemon()
+    machine.python("rank_without_torch.py")
+    (view,) = machine.wait_for_ranks()
+
+    (group,) = client.stacks()
+
+    assert group.source == "py-spy" or "too old" in group.error
+    assert client.diagnose().verdict == "too_little_data"
+    assert client.capture(steps=5, at_step=view.step + 10**6, wait=False).ranks[0].state == "armed"
+    assert {sample.value for sample in daemon.samples("gpuprof_daemon_errors_total")} == {0}

@@ -43,7 +43,10 @@ def test_a_straggler_is_found_exported_and_captured_with_nobody_there(machine, c
     (capture,) = wait_until(lambda: [each for each in client.captures() if each.finished])
     assert capture.reason.startswith("straggler: rank 2 is slow")
     assert [result.rank for result in capture.ranks] == [0, 2]
-    assert capture.state == "complete"
+    brief = machine.ctl("fetch", capture.capture_id, "--summary-only", "--json").json
+    assert (brief["state"], [rank["trace"] for rank in brief["ranks"]]) == ("complete", [None, None])
+    for report in (brief, machine.ctl("report", brief["directory"], "--json").json):
+        assert [(each["kind"], each["ranks"]) for each in report["findings"]][0] == ("straggler", [2])
 
 
 def test_waits_in_the_scripts_own_collectives_are_seen(machine, client):

@@ -11,6 +11,13 @@ from gpuprof_agent.steps import Steps
 from gpuprof_protos import page, places
 
 
+class WithoutStacks(AgentService):
+    """As an older agent lacks the newest calls."""
+
+    def __mapping__(self):
+        return {name: handler for name, handler in super().__mapping__().items() if "Stacks" not in name}
+
+
 class Rank:
     def __init__(self):
         runtime_dir, token = places.runtime_dirs()[0], os.urandom(6).hex()
@@ -21,7 +28,7 @@ class Rank:
         )
         self.steps = Steps(self.page.counters)
         self.slot = Slot(self.steps, places.data_dir(), token, self.page.write_window)
-        server = AgentServer(AgentService(self), places.agent_socket(runtime_dir, token), self.publish)
+        server = AgentServer(WithoutStacks(self), places.agent_socket(runtime_dir, token), self.publish)
         server.listen()
         self.page.create_file()
         server.start()

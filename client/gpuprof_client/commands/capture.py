@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gpuprof_client import terminal
-from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result, to_json
+from gpuprof_client.capture_view import EXIT_CODES, LiveProgress, show_result
 from gpuprof_client.client import Client
 from gpuprof_client.commands.node_options import with_client
 from gpuprof_client.commands.options import (
@@ -118,10 +118,7 @@ def command(
         show_result(progress.latest, as_json=as_json)
         return terminal.INTERRUPTED
     diagnosis = _diagnosis_of_timeout(client, capture)
-    if diagnosis and as_json:
-        terminal.print_json(to_json(capture) | {"diagnosis": asdict(diagnosis)})
-    else:
-        show_result(capture, as_json=as_json)
+    show_result(capture, as_json=as_json, more={"diagnosis": asdict(diagnosis)} if diagnosis else None)
     for line in ["", *diagnosis_lines(diagnosis)] if diagnosis else []:
         (terminal.note if as_json else terminal.say)(line)
     return EXIT_CODES.get(capture.state, 0)

@@ -24,7 +24,8 @@ def command(client: Client, job: str | None, as_json: bool) -> None:
     """
     ranks = client.list_ranks(job)
     if as_json:
-        terminal.print_json({"ranks": [asdict(rank) for rank in ranks], "unreachable": client.unreachable()})
+        lost = {"unreachable": client.unreachable()} if client.cluster.is_remote else {}
+        terminal.print_json({"ranks": [asdict(rank) for rank in ranks], **lost})
     elif ranks:
         headings = ("JOB", "RANK", "HOST", "PID", "STEP", "STEP TIME", "LAST STEP", "STATE")
         terminal.print_table(headings, map(_row, ranks), state_column=7)

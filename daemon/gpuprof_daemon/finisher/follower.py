@@ -1,5 +1,6 @@
 """Follow one rank until its result is known."""
 
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import psutil
 
 from gpuprof_daemon.finisher.nsys_report import nsys_is_running, read_pointer
+from gpuprof_daemon.finisher.summarizing import write_summary
 from gpuprof_daemon.finisher.trace_job import (
     FinishedTrace,
     TraceJob,
     add_nccl_trace,
+    add_summary,
     finish_nsys_report,
     finish_torch_trace,
 )
@@ -31,6 +34,7 @@ class Follower:
     def __init__(self, manifest: Manifest, directory: Path, assignment: Assignment) -> None:
         self.assignment = assignment
         self.job: TraceJob | None = None
+        self._manifest = manifest
         self._capture_id = manifest.capture_id
         self._options = manifest.options
         self._directory = directory
@@ -83,7 +87,12 @@ class Follower:
         staging, directory, rank = Path(self.assignment.staging), self._directory, result.rank
 
         def start(finish: Callable[[], FinishedTrace]) -> None:
-            self.job = TraceJob(lambda: add_nccl_trace(finish(), staging, directory, rank))
+            summarize = functools.partial(
+                write_summary, self._manifest, result, directory, Path(self.assignment.page)
+            )
+            self.job = TraceJob(
+                lambda: add_summary(add_nccl_trace(finish(), staging, directory, rank), summarize)
+            )
 
         if self._options.backend != "cuda":
             start(lambda: finish_torch_trace(staging / outcome_format.RAW_TRACE_NAME, directory, rank))

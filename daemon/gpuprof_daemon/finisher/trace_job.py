@@ -38,6 +38,8 @@ class FinishedTrace:
     report: StoredFile | None = None
     nccl_trace: StoredFile | None = None
     nccl_error: str | None = None
+    summary: StoredFile | None = None
+    summary_error: str | None = None
 
 
 class TraceJob:
@@ -90,6 +92,14 @@ def add_nccl_trace(finished: FinishedTrace, staging: Path, directory: Path, rank
     except MemoryError:
         reason = "there was too little memory"
     return replace(finished, nccl_error=f"the NCCL timeline could not be made: {reason}")
+
+
+def add_summary(finished: FinishedTrace, write: Callable[[], Path]) -> FinishedTrace:
+    try:
+        return replace(finished, summary=_describe_file(write()))
+    except Exception as error:  # Whatever goes wrong here, the checked trace stands.
+        reason = describe(error) if isinstance(error, OSError) else str(error) or type(error).__name__
+        return replace(finished, summary_error=f"the trace could not be summarised: {reason}")
 
 
 def finish_nsys_report(pointer: ReportPointer, directory: Path, rank: int) -> FinishedTrace:

@@ -1,5 +1,7 @@
 """Judge a rank by its trace, and a capture by its ranks."""
 
+from collections import defaultdict
+
 from gpuprof_daemon.finisher.trace_job import FinishedTrace
 from gpuprof_protos.manifest import COMPLETE, FAILED, MAX_STEPS, TRUNCATED, Manifest, RankResult
 from gpuprof_protos.outcome import JOB_ENDED, Outcome
@@ -11,18 +13,12 @@ DIED = "the process died"
 
 def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -> None:
     """A trace that fails a check is kept, since its other events may still be of use."""
-    facts, trace, report = finished.facts, finished.trace, finished.report
-    steps = facts.steps
-    result.trace, result.trace_bytes, result.trace_sha256 = trace.name, trace.size, trace.sha256
-    if nccl := finished.nccl_trace:
-        result.nccl_trace, result.nccl_trace_bytes, result.nccl_trace_sha256 = (
-            nccl.name,
-            nccl.size,
-            nccl.sha256,
-        )
-    result.nccl_error = finished.nccl_error
+    facts, report, steps = finished.facts, finished.report, finished.facts.steps
+    for kind in ("trace", "report", "nccl_trace", "summary"):
+        if file := getattr(finished, kind):
+            vars(result).update({kind: file.name, f"{kind}_bytes": file.size, f"{kind}_sha256": file.sha256})
+    result.nccl_error, result.summary_error = finished.nccl_error, finished.summary_error
     if report:
-        result.report, result.report_bytes, result.report_sha256 = report.name, report.size, report.sha256
         # An NVTX range opens before its step, so a window that ends early has one for a step that did not.
         if outcome.error:
             steps = steps[:-1] if outcome.error == DIED else steps[: outcome.steps_recorded]
@@ -77,9 +73,11 @@ def add_warnings(manifest: Manifest) -> None:
         manifest.warnings.append(
             f"the ranks stopped at different steps, so their stalls add up, to at most {total}"
         )
-    for error in dict.fromkeys(result.nccl_error for result in manifest.ranks if result.nccl_error):
-        affected = name_ranks(result.rank for result in manifest.ranks if result.nccl_error == error)
-        manifest.warnings.append(f"{affected}: {error}")
+    lacking = defaultdict(list)
+    for result in manifest.ranks:
+        for error in filter(None, (result.nccl_error, result.summary_error)):
+            lacking[error].append(result.rank)
+    manifest.warnings += [f"{name_ranks(ranks)}: {error}" for error, ranks in lacking.items()]
     if slow := [result for result in manifest.ranks if result.recovered is False]:
         worst = max(
             slow, key=lambda result: (result.step_seconds_after or 0) / (result.step_seconds_before or 1)

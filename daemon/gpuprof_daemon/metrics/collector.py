@@ -9,16 +9,25 @@ from prometheus_client.registry import Collector
 
 from gpuprof_daemon import discovery, nccl_discovery
 from gpuprof_daemon.error_log import ErrorLog
-from gpuprof_daemon.metrics import captures, nccl, processes, ranks
+from gpuprof_daemon.metrics import captures, findings, nccl, processes, ranks, shares
 from gpuprof_daemon.metrics.snapshot import User
+from gpuprof_daemon.watcher import Watcher
 from gpuprof_protos import __version__
 from gpuprof_protos.errors import GpuprofError
 
-_SOURCES = (ranks.collect, processes.collect, captures.collect, nccl.collect)
+_SOURCES = (ranks.collect, processes.collect, captures.collect, shares.collect, nccl.collect)
 
 
 class NodeCollector(Collector):
-    def __init__(self, runtime_dirs: list[Path], errors: ErrorLog, *, all_users: bool = False) -> None:
+    def __init__(
+        self,
+        runtime_dirs: list[Path],
+        errors: ErrorLog,
+        *,
+        all_users: bool = False,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self._watcher = watcher
         self._runtime_dirs = runtime_dirs
         self._errors = errors
         self._all_users = all_users
@@ -30,6 +39,7 @@ class NodeCollector(Collector):
                 yield from source(users)
             except Exception as error:
                 self._errors.note("metrics", f"{source.__module__} failed: {error!r}")
+        yield from findings.collect(self._watcher.latest if self._watcher else [], users)
         build = Metric("gpuprof_daemon_build_info", "The daemon's version.", "gauge")
         build.add_sample(build.name, {"version": __version__}, 1)
         errors = Metric("gpuprof_daemon_errors", "Errors in the daemon, by where they arose.", "counter")
