@@ -5,14 +5,17 @@ SOURCES := protos agent analysis daemon client
 PLUGIN := protos/gpuprof_protos/libnccl-profiler-gpuprof.so
 export PATH := $(PATH):$(CURDIR)/.venv/tools/usr/bin
 
-.PHONY: demo test test-packaging test-cluster test-nccl plugin lint format bench protos clean
+.PHONY: demo test test-slow test-packaging test-cluster test-nccl plugin lint format bench protos clean
 
 demo: .venv/.base
 	$(BIN)/gpuprof-ctl demo
 
 test: .venv/.dev .venv/.tools plugin
 	$(BIN)/python -m compileall -q $(SOURCES)
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m "not packaging and not cluster and not nccl"
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow and not packaging and not cluster and not nccl"
+
+test-slow: .venv/.dev .venv/.tools plugin
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slow
 
 test-packaging: .venv/.dev
 	$(BIN)/pytest -m packaging

@@ -126,7 +126,7 @@ class Agent:
 
     def abandon_in_child(self) -> None:
         self.steps.listener, self.steps.due = None, NEVER
-        probes.end()
+        self._vitals.abandon_in_child()
         self._server.abandon_in_child()
         self._page.close_file()
         self._window.abandon_in_child()

@@ -13,7 +13,7 @@ from gpuprof_protos.vitals import Group, Stall
 
 _FRAMES = 24
 _LOOKS_KEPT = 8
-_DUMP_SPACING_SECONDS = 5.0
+_DUMP_SPACING_SECONDS, _NCCL_STILL_SECONDS = 5.0, 7.0
 # More than logging writes, and less than a checkpoint.
 _PROGRESS_BYTES_A_BEAT = 1 << 18
 
@@ -34,7 +34,7 @@ class StallWatch:
         now, signs, written = time.time(), (probes.calls, groups), _bytes_written()
         if self._signs is not None and signs != self._signs:
             self._progress_at, self.positions = now, None
-        elif self._signs and self.positions is None and now - self._dumped_at > _DUMP_SPACING_SECONDS:
+        elif self._signs and self.positions is None and self._may_dump(now, groups):
             self.positions, self._dumped_at = collectives.positions(), now
         if written - self._written > _PROGRESS_BYTES_A_BEAT:
             self._progress_at = now
@@ -42,6 +42,12 @@ class StallWatch:
         self._stacks.append(stacks.stack_of(thread, _FRAMES))
         moves = sum(before != after for before, after in itertools.pairwise(self._stacks))
         return Stall(self._progress_at, moves >= 3, self._stacks[-1])
+
+    def _may_dump(self, now: float, groups: list[GroupProgress]) -> bool:
+        """NCCL's dump races with its watchdog while operations still finish."""
+        has_nccl = any(each.group.startswith("nccl") for each in groups)
+        settled = not has_nccl or now - self._progress_at > _NCCL_STILL_SECONDS
+        return settled and now - self._dumped_at > _DUMP_SPACING_SECONDS
 
 
 def _bytes_written() -> int:

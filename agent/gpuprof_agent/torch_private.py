@@ -111,12 +111,12 @@ def _gloo_flight_record(*, entries: bool) -> dict[str, Any]:
     return dict(pickle.loads(dump(entries, False, False))) if dump else {}
 
 
-def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:
+def flight_records(*, entries: bool, with_nccl: bool = True) -> dict[str, dict[str, Any]]:
     """By backend. Stack traces are left out, because the first dump of them takes seconds."""
     if not process_group_names():
         return {}
     records = {"gloo": _gloo_flight_record(entries=entries)}
-    if dump := getattr(_torch._C._distributed_c10d, "_dump_nccl_trace", None):
+    if with_nccl and (dump := getattr(_torch._C._distributed_c10d, "_dump_nccl_trace", None)):
         with contextlib.suppress(TypeError):  # Older releases take no arguments, and always dump all.
             records["nccl"] = pickle.loads(dump(entries, False, False))
     return records

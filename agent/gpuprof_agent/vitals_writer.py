@@ -1,6 +1,7 @@
 """Turn the training thread's raw marks into the page's vitals, on the heartbeat."""
 
 import contextlib
+import ctypes
 import statistics
 import threading
 import time
@@ -8,7 +9,7 @@ from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
-from gpuprof_agent import collectives
+from gpuprof_agent import collectives, gpu
 from gpuprof_agent.history import History
 from gpuprof_agent.nccl_link import NcclTotals
 from gpuprof_agent.page_writer import PageWriter
@@ -21,6 +22,7 @@ from gpuprof_protos.vitals import GC, MOST_SAMPLES, PHASES, Sample, Span, Stall,
 
 _STALL_SECONDS = 2.0
 _WARM_UP_STEPS = 10
+_MOST_PAUSES = 8
 # A window prepares two steps early, and its stall falls into the step after it.
 _CAPTURE_MARGIN_STEPS = 2
 
@@ -36,7 +38,8 @@ class VitalsWriter:
         self._history = History()
         self._started_at = time.monotonic()
         self._spanned = self._last_sampled_boundary = 0
-        self._spanned_until = self._longest_pause = 0.0
+        self._spanned_until = 0.0
+        self._pauses: list[tuple[int, float]] = []
         self._nccl = NcclTotals()
         self._totals: tuple[float, ...] = ()
         self._watch: StallWatch | None = None
@@ -75,12 +78,19 @@ class VitalsWriter:
         self._vitals = Vitals(
             phases_on=probes.installed,
             work=probes.parameters and f"{probes.parameters}/{probes.replicas}",
-            longest_pause_seconds=self._longest_pause,
+            hides_waits=not probes.replicas and bool(gpu.devices_with_context()),
+            pauses=self._pauses,
             captured_steps=list(self._captured),
             groups=(self._watch and self._watch.positions) or collectives.memberships(),
             stall=stall,
         )
         self._page.write_vitals(self._vitals, b"".join(self._samples), self._history.pack())
+
+    def abandon_in_child(self) -> None:
+        """Destroying a CUDA event in a forked child aborts it, so whatever may hold one is never freed."""
+        if sampled := probes.end():
+            sampled.spoiled = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((sampled, self._sampler)))
 
     def note_end(self) -> None:
         self._page.write_vitals(replace(self._vitals, ended=True, stall=None), b"", b"")
@@ -125,8 +135,9 @@ class VitalsWriter:
                     phases=tuple(means) or (0.0,) * len(PHASES),
                 )
             )
-            if self._spanned > _WARM_UP_STEPS:
-                self._longest_pause = max(self._longest_pause, *durations)
+            if self._spanned > _WARM_UP_STEPS and (longest := max(durations)) > _STALL_SECONDS:
+                pause = (steps.number - len(durations) + 1 + durations.index(longest), longest)
+                self._pauses = sorted([*self._pauses, pause], key=lambda each: -each[1])[:_MOST_PAUSES]
         self._spanned, self._spanned_until, self._totals = count, ended_at, totals
 
     def _read_cpu_delay(self) -> float:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from gpuprof_client.cluster import Cluster
 from gpuprof_client.connection import in_process_node, local_node
-from gpuprof_client.copying import check_writable, copy_capture
+from gpuprof_client.copying import copy_capture
+from gpuprof_client.output_directory import check_writable
 from gpuprof_client.results import Capture, RankInfo, located, rank_info
 from gpuprof_daemon.coordinator import Coordinator
 from gpuprof_daemon.planning import CaptureSpec

@@ -3,12 +3,11 @@
 import fcntl
 import hashlib
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from gpuprof_daemon.coordinator import Part, merge
+from gpuprof_daemon.parts import Part, merge
 from gpuprof_daemon.store import encode_manifest
 from gpuprof_protos import manifest as manifest_format
 from gpuprof_protos.errors import FormatError, GpuprofError, UnreachableError, describe
@@ -19,20 +18,10 @@ from gpuprof_protos.v1.node_pb2 import ReadTraceRequest
 _MOST_NODES_AT_ONCE = 4
 
 
-def check_writable(output: Path) -> None:
-    """So that a bad -o fails before the job is disturbed. Creates nothing that lasts."""
-    try:
-        existing = next(path for path in (output, *output.parents) if os.path.lexists(path))
-        tempfile.NamedTemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise GpuprofError(
-            f"cannot write to {output}: {describe(error)}; give -o another directory"
-        ) from error
-
-
 def copy_capture(capture_id: str, parts: list[Part], output: Path, *, summary_only: bool = False) -> Path:
     """Makes the parts' manifests describe the copy."""
     directory = output / capture_id
+    errors: list[GpuprofError] = []
 
     def copy_part(part: Part) -> None:
         lost: UnreachableError | None = None
@@ -48,8 +37,9 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path, *, summary_on
                         part, ReadTraceRequest(capture_id=capture_id, rank=result.rank), file, directory
                     )
                     setattr(result, file.kind, file.name)
-                except UnreachableError as error:
-                    lost = error
+                except GpuprofError as error:
+                    lost = error if isinstance(error, UnreachableError) else None
+                    errors.append(error)
                     _mark_not_copied(result, capture_id, error)
 
     try:
@@ -59,6 +49,8 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path, *, summary_on
         else:
             with ThreadPoolExecutor(_MOST_NODES_AT_ONCE) as pool:
                 list(pool.map(copy_part, parts))
+        if errors and not any(result.usable for part in parts for result in part.manifest.ranks):
+            raise errors[0]
         write_atomically(directory / manifest_format.FILE_NAME, encode_manifest(merge(parts)))
     except OSError as error:
         raise GpuprofError(
@@ -68,9 +60,10 @@ def copy_capture(capture_id: str, parts: list[Part], output: Path, *, summary_on
     return directory
 
 
-def _mark_not_copied(result: RankResult, capture_id: str, error: UnreachableError) -> None:
+def _mark_not_copied(result: RankResult, capture_id: str, error: GpuprofError) -> None:
     result.state = FAILED
-    result.error = f"its files were not copied: {error}; `gpuprof-ctl fetch {capture_id}` resumes"
+    advice = f"; `gpuprof-ctl fetch {capture_id}` resumes" * isinstance(error, UnreachableError)
+    result.error = f"its files were not copied: {error}{advice}"
 
 
 def _copy_file(part: Part, request: ReadTraceRequest, file: ListedFile, directory: Path) -> None:

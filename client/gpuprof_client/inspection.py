@@ -20,7 +20,7 @@ def diagnose(coordinator: Coordinator, job: str | None, patience: float | None, 
     jobs = _read_jobs(coordinator, job)
     if not jobs and job is not None:  # So that the error can list the jobs that there are.
         jobs = _read_jobs(coordinator, None)
-    live = [rank.about for ranks in jobs.values() for rank in ranks]
+    live = [rank.about for ranks in jobs.values() for rank in ranks if not rank.is_dead]
     chosen = planning.choose_job(
         live, coordinator.job_to_use(job, list(jobs)), coordinator.fleet.describe_unreachable()
     )
@@ -75,12 +75,20 @@ def _read_jobs(coordinator: Coordinator, job: str | None) -> dict[str, list[Rank
     replies = coordinator.fleet.ask_all(lambda node: node.read_vitals(RanksRequest(job_id=job)))
     reports = flat(reply.ranks for reply in replies.values())
     # A node may have been named twice, and a rank that died may live again on another.
-    reports.sort(key=lambda report: report.process != "dead")
-    return rules.by_job({(report.rank.job_id, report.rank.rank): report for report in reports}.values())
+    live = {(each.rank.job_id, each.rank.rank) for each in reports if each.process != "dead"}
+    kept = (
+        each for each in reports if each.process != "dead" or (each.rank.job_id, each.rank.rank) not in live
+    )
+    return rules.by_job(
+        {(each.rank.job_id, each.rank.rank, each.rank.host, each.rank.pid): each for each in kept}.values()
+    )
 
 
 def _judge(coordinator: Coordinator, ranks: Sequence[RankState], patience: float | None) -> Diagnosis:
     diagnosis = rules.diagnose(ranks, patience)
+    if planning.namesakes([rank.about for rank in ranks if not rank.is_dead]):
+        diagnosis.verdict, diagnosis.findings = TOO_LITTLE_DATA, []
+        diagnosis.notes = ["several launches have this name, so their ranks cannot be compared"]
     diagnosis.unreachable = list(map(str, coordinator.fleet.unreachable.values()))
     if diagnosis.unreachable and diagnosis.ranks_seen < diagnosis.world_size:
         diagnosis.verdict = TOO_LITTLE_DATA if diagnosis.verdict == HEALTHY else diagnosis.verdict

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpuprof_daemon.coordinator import Part, merge
+from gpuprof_daemon.parts import Part, merge
 from gpuprof_protos.manifest import Manifest, RankResult
 from gpuprof_protos.v1 import node_pb2
 

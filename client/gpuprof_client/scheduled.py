@@ -14,8 +14,9 @@ import msgspec
 
 from gpuprof_client.copying import copy_capture
 from gpuprof_daemon import backends, retention
-from gpuprof_daemon.coordinator import Coordinator, Part
+from gpuprof_daemon.coordinator import Coordinator
 from gpuprof_daemon.node import NodeService
+from gpuprof_daemon.parts import Part
 from gpuprof_daemon.rank_progress import poll_interval
 from gpuprof_daemon.store import Assignment, Record, Store, decode_manifest, encode_manifest
 from gpuprof_protos import manifest as manifest_format

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from gpuprof_daemon import planning
 from gpuprof_daemon.fleet import Fleet, clock_offset, flat
 from gpuprof_daemon.node import Node
-from gpuprof_daemon.parts import Part, by_capture, merge, read_part, whole
+from gpuprof_daemon.parts import Part, by_capture, read_part, whole
 from gpuprof_daemon.planning import CaptureSpec
 from gpuprof_protos.errors import GpuprofError, NotFoundError, UnreachableError
 from gpuprof_protos.manifest import FAILED, PENDING, RankResult
@@ -16,8 +16,6 @@ from gpuprof_protos.names import check_capture_id
 from gpuprof_protos.ranks import MAX_RANK, format_ranks, name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.v1 import node_pb2 as pb
-
-__all__ = ["Coordinator", "Part", "merge"]
 
 _ATTEMPTS = 8
 _SHORTEST_LEAD_SECONDS, _LONGEST_LOCAL_LEAD_SECONDS, _LONGEST_LEAD_SECONDS = 0.05, 0.15, 3.0
@@ -82,11 +80,17 @@ class Coordinator:
     def list_captures(self) -> tuple[list[list[Part]], list[str]]:
         """Each capture's parts, oldest first, and warnings."""
         replies = self.fleet.ask_all(lambda node: node.list_captures(pb.ListCapturesRequest()))
-        parts = [read_part(node, capture) for node, reply in replies.items() for capture in reply.captures]
+        parts, warnings = [], flat(reply.warnings for reply in replies.values())
+        for node, reply in replies.items():
+            for capture in reply.captures:
+                try:
+                    parts.append(read_part(node, capture))
+                except UnreachableError as error:
+                    warnings.append(str(error))
         captures = [
             whole(group, lambda rank: self._stand_in(rank, _Followed(""))) for group in by_capture(parts)
         ]
-        return captures, flat(reply.warnings for reply in replies.values())
+        return captures, warnings
 
     def _list(self) -> dict[Node, pb.ListRanksResponse]:
         return self.fleet.ask_all(lambda node: node.list_ranks(pb.ListRanksRequest()))

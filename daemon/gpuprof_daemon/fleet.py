@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from gpuprof_daemon.node import Node
-from gpuprof_protos.errors import UnreachableError
+from gpuprof_protos.errors import FormatError, GpuprofError, UnreachableError
 from gpuprof_protos.v1 import node_pb2 as pb
 
 Item = TypeVar("Item")
@@ -25,7 +25,7 @@ class Fleet:
         self._pool = ThreadPoolExecutor(_MOST_NODES_AT_ONCE)
 
     def ask(self, question: Callable[[Node], Result], nodes: Iterable[Node]) -> dict[Node, Result]:
-        """The answers of those that can be reached. Other errors are raised once all have answered."""
+        """The answers of those that give one. Errors in the question are raised once all have answered."""
 
         def attempt(node: Node) -> Result | Exception:
             try:
@@ -39,6 +39,8 @@ class Fleet:
         for node, outcome in zip(asked, outcomes, strict=True):
             if isinstance(outcome, UnreachableError):
                 self.unreachable[node] = outcome
+            elif node.name and type(outcome) in (GpuprofError, FormatError):  # One node's trouble is its own.
+                self.unreachable[node] = UnreachableError(str(outcome))
             elif isinstance(outcome, Exception):
                 raise outcome
             else:

@@ -63,7 +63,22 @@ def choose_job(live: Sequence[Rank], job: str | None, unreachable: str = "") -> 
         raise UsageError(f"{len(jobs)} jobs are running; choose one with --job: {listing}")
     if job is not None and job not in jobs:
         raise NotFoundError(f"there is no job {job}; give --job one of: {listing}")
-    return jobs[job] if job is not None else next(iter(jobs.values()))
+    chosen = jobs[job] if job is not None else next(iter(jobs.values()))
+    if clash := namesakes(chosen):
+        raise UsageError(
+            f"two launches are both named {chosen[0].job_id}, and have a rank {clash[0].rank} on "
+            f"{clash[0].host} and {clash[1].host}; name only the nodes of one, or give each its own --job"
+        )
+    return chosen
+
+
+def namesakes(ranks: Sequence[Rank]) -> tuple[Rank, Rank] | None:
+    """A node tells its own apart, but cannot know of another's."""
+    seen: dict[int, Rank] = {}
+    for rank in ranks:
+        if ((other := seen.setdefault(rank.rank, rank)).host, other.pid) != (rank.host, rank.pid):
+            return other, rank
+    return None
 
 
 def choose_ranks(live: Sequence[Rank], job: str | None, spec: CaptureSpec, unreachable: str) -> list[Rank]:

@@ -73,7 +73,10 @@ class Vitals:
     phases_on: bool = False
     work: str = ""
     """The same on ranks whose steps can be compared. Empty if no optimizer has stepped."""
-    longest_pause_seconds: float = 0.0
+    hides_waits: bool = False
+    """On a GPU and without DDP, ranks wait for each other where phases cannot see it."""
+    pauses: list[tuple[int, float]] = field(default_factory=list)
+    """The longest steps since warm-up: their numbers and seconds."""
     captured_steps: list[tuple[int, int]] = field(default_factory=list)
     """The first and last step that each recent capture slowed."""
     groups: list[Group] = field(default_factory=list)

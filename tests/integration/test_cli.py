@@ -200,6 +200,7 @@ def test_doctor_says_why_a_job_is_not_listed(machine):
     assert "too long" in broken.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_only_its_traces(machine):
     command = machine.ctl("demo")
 

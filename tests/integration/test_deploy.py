@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from gpuprof_daemon.settings import parse_settings
@@ -25,6 +26,7 @@ def test_promtool_accepts_the_scrape_settings_and_the_alerts_fire_when_they_shou
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_gives_data_for_a_real_job(machine):
     """Its ranks are real. What needs a GPU comes from two more, with stand-ins."""
     prometheus = Prometheus(machine, machine.daemon())

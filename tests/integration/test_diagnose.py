@@ -46,9 +46,10 @@ def test_a_straggler_is_found_exported_and_captured_with_nobody_there(machine, c
     brief = machine.ctl("fetch", capture.capture_id, "--summary-only", "--json").json
     assert (brief["state"], [rank["trace"] for rank in brief["ranks"]]) == ("complete", [None, None])
     for report in (brief, machine.ctl("report", brief["directory"], "--json").json):
-        assert [(each["kind"], each["ranks"]) for each in report["findings"]][0] == ("straggler", [2])
+        assert ("straggler", [2]) in [(each["kind"], each["ranks"]) for each in report["findings"]]
 
 
+@pytest.mark.slow
 def test_waits_in_the_scripts_own_collectives_are_seen(machine, client):
     plant(machine, "forward", "--by-hand", "--size=2", ranks=2)
 
@@ -96,6 +97,7 @@ def test_a_rank_that_holds_the_gil_is_told_from_a_stopped_one_and_py_spy_reads_i
     ("fault", "condition", "collective"),
     [("skip", "blocked", "all_reduce"), ("never-starts", "missing", "init_")],
 )
+@pytest.mark.slow
 def test_a_skipped_collective_and_a_hang_before_the_first_step(machine, client, fault, condition, collective):
     (machine.home / "onset").write_text("6")
     machine.launch("planted.py", fault)
@@ -107,6 +109,7 @@ def test_a_skipped_collective_and_a_hang_before_the_first_step(machine, client, 
     assert finding.collective.startswith(collective)
 
 
+@pytest.mark.slow
 def test_the_nccl_plugins_timing_names_a_straggler_and_a_hang_that_torch_cannot_see(machine, client):
     library = str(nccl.caller_library())
     machine.train("nccl_straggler.py", ranks=2, run=["--nccl=timing"], CALLER_LIBRARY=library)

@@ -45,6 +45,7 @@ def test_millisecond_steps_stay_aligned_even_when_the_first_choice_is_missed(mac
     assert attempts[:2] == [0, 1]
 
 
+@pytest.mark.slow
 def test_ten_second_steps_do_not_trip_a_shorter_timeout(machine, client):
     machine.launch("ddp.py", ranks=2, STEP_SECONDS="10")
     machine.wait_for(
@@ -91,6 +92,7 @@ def test_a_new_optimizer_takes_over_from_one_that_is_no_longer_stepped(machine, 
     ] * 4
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_is_followed_and_not_compiled_again(machine, client):
     job = machine.train("optimizers.py", "compiled")
 
@@ -113,6 +115,7 @@ def test_steps_that_end_inside_backward_are_refused(machine, client):
     assert job.code == 0
 
 
+@pytest.mark.slow
 def test_no_slice_is_lost_when_the_scripts_ranges_cross_our_boundaries(machine, client):
     machine.train("optimizers.py", "inside_a_range")
 

@@ -44,6 +44,7 @@ def test_forking_workers_each_epoch_under_constant_traffic(machine, client):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_that_import_the_script_are_not_ranks(machine, client, method):
     job = machine.train("loader.py", method, "1", "200", "start-at-top")
     capture = client.capture(steps=3, wait=False)

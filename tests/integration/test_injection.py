@@ -97,6 +97,7 @@ def test_the_agent_stays_out_unless_asked_or_when_switched_off(machine, wrapped)
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.slow
 def test_ranks_started_by_multiprocessing_form_one_job_and_keep_partial_traces(machine, client, method):
     job = machine.train("spawns_ranks.py", method, expect=2)
     assert len({rank.job_id for rank in client.list_ranks()}) == 1

@@ -133,6 +133,7 @@ def test_a_rank_that_holds_its_gil_is_reported_and_recovers(machine, client):
     assert_unharmed(machine, job)
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_is_the_same_job_with_a_new_attempt(machine, client):
     machine.train("restarts.py", ranks=1, torchrun=["--max-restarts=1"])
     (first,) = client.list_ranks()

@@ -54,7 +54,8 @@ def test_event_callbacks_can_reach_nothing_that_allocates_locks_or_blocks(tmp_pa
     reached = symbols(tmp_path / "events.o", "--undefined-only")
 
     only_init_and_finalize = {"process_attach", "process_detach"}
-    harmless = {"clock_gettime", "memcpy", "memset", "strcmp", "strlen", "strnlen", "strspn"}
+    # `process` is data.
+    harmless = {"process", "clock_gettime", "memcpy", "memset", "strcmp", "strlen", "strnlen", "strspn"}
     assert only_init_and_finalize <= reached
     assert {name for name in reached - only_init_and_finalize - harmless if not name.startswith("_")} == set()
 

@@ -64,6 +64,7 @@ def test_a_job_is_captured_again_and_again(machine, client):
 
 
 @pytest.mark.parametrize(("how", "code"), [("exception", 1), ("SIGKILL", 128 + signal.SIGKILL)])
+@pytest.mark.slow
 def test_a_job_that_ends_in_the_window_still_gets_its_report(machine, client, how, code):
     script = "import os, sys, toy; from gpuprof_agent import lifecycle as l; "
     script += "due = lambda s: s.phase == 'recording' and l.agent.steps.count - s.started_at_boundary == 30; "
@@ -91,6 +92,7 @@ def test_a_signal_to_run_reaches_the_job_and_not_nsys(machine):
     assert_nothing_is_left(machine)
 
 
+@pytest.mark.slow
 def test_an_nsys_that_writes_only_at_exit(machine, client, nsys):
     """The real nsys behind a script that hides its newer options, as 2025.3 lacks them."""
     older = machine.home / "nsys"
@@ -111,6 +113,7 @@ def test_an_nsys_that_writes_only_at_exit(machine, client, nsys):
     assert_nothing_is_left(machine)
 
 
+@pytest.mark.slow
 def test_a_schedule_with_one_nsys_for_each_rank_under_torchrun(machine, client):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     run = [machine.bin / "gpuprof-ctl", "run", "--nsys", "--capture-steps", "5:8", "--"]
@@ -145,6 +148,7 @@ def test_cuda_with_no_profiler_is_refused_with_the_launch_line(machine, client):
         client.capture(steps=2, options=CaptureOptions(backend="cuda"))
 
 
+@pytest.mark.slow
 def test_a_users_nsys_that_would_end_the_job_is_refused(machine, client, nsys):
     job = machine.spawn(
         nsys,

@@ -65,6 +65,7 @@ def test_back_to_back_windows_with_a_range_that_spans_them(machine, client, argu
 
 
 @pytest.mark.parametrize("operation", ["all_reduce", "functional", "irecv"])
+@pytest.mark.slow
 def test_a_gloo_operation_in_flight_delays_the_stop(machine, client, operation):
     machine.train("async_collective.py", operation, ranks=2, **UNFORGIVING_HEAP)
 

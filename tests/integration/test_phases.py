@@ -12,6 +12,7 @@ def samples_of(machine):
     return [dict(zip(PHASES, sample.phases, strict=True)) for sample in unpack_samples(ranks[0].vitals[1])]
 
 
+@pytest.mark.slow
 def test_they_change_no_result_and_add_no_graph_break_or_recompilation(machine):
     on, off = (machine.launch("phases_and_compilers.py", GPUPROF_PHASES=word) for word in ("1", "0"))
 
@@ -33,6 +34,8 @@ def test_on_a_gpu_the_streams_clock_is_read_without_waiting_for_it(machine):
 
     assert on_device[0]["backward"] + on_device[0]["gc"] == pytest.approx(1, abs=0.1)
     assert "synchronize" not in job.stdout
+    machine.tell("fork")
+    assert job.wait_for_output(r"a worker forked in a sampled step ended with (\d+);")[1] == "0"
 
 
 @pytest.mark.gpu

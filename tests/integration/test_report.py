@@ -29,6 +29,7 @@ def stragglers(findings):
     return [(finding.ranks, finding.cause) for finding in findings if finding.kind == "straggler"]
 
 
+@pytest.mark.slow
 def test_real_gloo_jobs_get_their_straggler_and_its_cause_and_a_healthy_one_none(machine):
     job = machine.python("slow_rank.py", "traces", HEALTHY, *CAUSES)
     assert job.code == 0, job.stderr[-3000:]

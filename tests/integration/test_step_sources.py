@@ -58,6 +58,7 @@ def test_step_on_a_function_that_does_not_exist_is_reported_and_the_job_runs(mac
 
 
 @pytest.mark.parametrize(("target", "warnings"), [("__main__:Model.forward", 0), ("__main__:cached", 1)])
+@pytest.mark.slow
 def test_step_on_leaves_its_target_usable_in_every_way(machine, target, warnings):
     job = machine.launch("scripted_forward.py", run=["--step-on", target])
 
@@ -96,6 +97,7 @@ def test_steps_on_many_threads_are_refused_without_harm(machine, client):
 
 
 @pytest.mark.parametrize(("example", "collective"), [("ddp.py", "c10d::allreduce_"), ("fsdp2.py", "FSDP::")])
+@pytest.mark.slow
 def test_distributed_examples(machine, client, example, collective):
     machine.train(EXAMPLES / example, ranks=2)
 
@@ -110,6 +112,7 @@ def test_distributed_examples(machine, client, example, collective):
 
 
 @pytest.mark.parametrize("example", ["hugging_face_trainer.py", "lightning_trainer.py"])
+@pytest.mark.slow
 def test_our_step_is_the_trainers_global_step_after_resuming(machine, client, example):
     first = machine.launch(EXAMPLES / example, "--max-steps", "30")
     assert first.code == 0, first.stderr

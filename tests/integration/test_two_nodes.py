@@ -94,9 +94,14 @@ def test_every_command_works_across_a_two_node_job(machine, certificates, start_
         traces.assert_holds_exactly(RankResult(**rank), 5)
     assert not list(machine.home.rglob("escaped")) + list(copy.glob(".*"))
     stored.with_name("rank-1.pt.trace.json.gz").write_bytes(b"changed")
-    assert "has changed" in machine.ctl("fetch", "-o", "third", *flags).stderr
+    damaged = machine.ctl("fetch", "-o", "third", "--json", *flags)
+    assert (damaged.code, "has changed" in damaged.json["ranks"][1]["error"]) == (3, True)
+    Path(nodes[1].places["GPUPROF_RUNTIME_DIR"]).chmod(0o777)
+    listed = machine.ctl("list", "--json", *flags)
+    assert (listed.code, len(listed.json["ranks"]), "writable by other" in listed.stderr) == (3, 1, True)
 
 
+@pytest.mark.slow
 def test_a_restarted_node_is_waited_for_and_a_slow_or_dead_one_is_named(machine, certificates):
     (_, second), flags = start_two_nodes(machine, certificates)
 

@@ -1,5 +1,6 @@
 """A stand-in for a GPU at torch's own boundary: two devices, of which the job uses the second."""
 
+import gc
 import os
 import sys
 import threading
@@ -8,6 +9,8 @@ import warnings
 
 import torch
 import toy
+
+from gpuprof_agent.phases import probes
 
 stop = torch.autograd._disable_profiler
 
@@ -29,7 +32,11 @@ class Event:
     """On a stream that runs a step behind its host, and takes a second for whatever it is given."""
 
     def __init__(self, enable_timing):
-        self.recorded_at = None
+        self.recorded_at, self.pid = None, os.getpid()
+
+    def __del__(self, getpid=os.getpid, abort=os.abort):
+        if getpid() != self.pid:
+            abort()
 
     def record(self):
         self.recorded_at = job.steps
@@ -67,5 +74,15 @@ def use_gpu():
 job = toy.Toy()
 job.step()
 use_gpu()
-toy.train(job)
+
+
+def fork_a_worker(_):
+    if toy.told("fork") and probes.timeline:
+        if (pid := os.fork()) == 0:
+            gc.collect()
+            os._exit(0)
+        print(f"a worker forked in a sampled step ended with {os.waitpid(pid, 0)[1]};")
+
+
+toy.train(job, fork_a_worker)
 sys.stdout.write(f"at the end TEARDOWN_CUPTI={os.environ.get('TEARDOWN_CUPTI')};")

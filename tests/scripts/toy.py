@@ -76,7 +76,7 @@ def rank():
 
 
 def pace():
-    time.sleep(float(os.environ.get("STEP_SECONDS", 0.004)))
+    time.sleep(float(os.environ.get("STEP_SECONDS", 0.01)))
 
 
 def iterations():

@@ -10,6 +10,8 @@ from gpuprof_agent.phases.sampler import next_sampled_step
 from gpuprof_client.overview import overview_of
 from gpuprof_client.top_view import lay_out
 from gpuprof_daemon.diagnosis.job import by_job
+from gpuprof_daemon.planning import choose_job
+from gpuprof_protos.errors import UsageError
 from gpuprof_protos.vitals import Group, Stall
 from tests.support.simulated import NOW, diagnose, report, simulate
 
@@ -41,6 +43,7 @@ def test_a_fixed_straggler_is_named_with_its_phase_cost_and_onset(phase, cause):
 def test_two_stragglers_of_two_and_of_four_ranks():
     assert only_finding(simulate(2, extra=lambda rank, _: {"input": 0.05 * rank})).ranks == [1]
     assert only_finding(simulate(4, extra=lambda rank, _: {"input": 0.05 * (rank > 1)})).ranks == [2, 3]
+    assert only_finding(simulate(3, extra=lambda rank, _: {"input": 0.05 * (rank > 0)})).ranks == [1, 2]
 
 
 def test_a_rotating_straggler_is_told_from_a_fixed_one():
@@ -114,6 +117,7 @@ def test_our_own_capture_is_no_finding():
         (simulate(steps=8), "too few steps"),
         (simulate(steps=30), "sampled steps"),
         (simulate(vitals=lambda rank: {"phases_on": False}), "switched off"),
+        (simulate(vitals=lambda rank: {"hides_waits": True}), "--nccl timing"),
         (simulate()[:2], "only 2 of 4 ranks"),
     ],
 )
@@ -151,7 +155,10 @@ def test_a_hang_names_the_rank_that_did_not_arrive(how, condition):
     assert finding.collective == "all_reduce #7 of the default process group"
 
 
-@pytest.mark.parametrize("how", [{"idle": 1.0}, {"moving": True}, {"longest_pause_seconds": 11.0}])
+@pytest.mark.parametrize(
+    "how",
+    [{"idle": 1.0}, {"moving": True}, {"pauses": [(20, 11.0)]}, {"pauses": [(20, 11.0)], "silent": 12.0}],
+)
 def test_an_evaluation_or_a_familiar_pause_is_no_hang(how):
     diagnosis = diagnose([stalled(0, [Group("0", 6)], **how), *map(waiting, (1, 2, 3))])
 
@@ -171,8 +178,33 @@ def test_when_all_have_arrived_no_rank_is_blamed():
     assert (finding.ranks, finding.cause) == ([], "communication")
 
 
+def test_with_the_culprit_out_of_sight_it_waits_longer_and_blames_no_rank():
+    def one_node(quiet):
+        reports = [waiting(rank, quiet=quiet, step=50 + (rank > 0)) for rank in range(3)]
+        for each in reports:
+            each.local_size = 3
+        return reports
+
+    assert diagnose(one_node(20.0)).findings == []
+    assert only_finding(one_node(60.0)).ranks == []
+
+
+def test_our_own_captures_stall_does_not_make_it_more_patient():
+    paused = [waiting(rank, pauses=[(20, 30.0)]) for rank in (1, 2, 3)]
+
+    assert only_finding([stalled(0, [Group("0", 6)], captured_steps=[(8, 22)]), *paused]).ranks == [0]
+
+
+def test_two_launches_of_one_name_on_different_nodes_are_not_mixed():
+    first, second = (report(0, 1).rank for _ in "ab")
+    second.host = "other"
+
+    with pytest.raises(UsageError, match="h and other"):
+        choose_job([first, second], None)
+
+
 def test_a_rank_that_never_started_is_named_only_if_every_node_was_seen():
-    reports = [waiting(rank, step=0, quiet=30.0) for rank in (0, 2)]
+    reports = [waiting(rank, step=0, quiet=60.0) for rank in (0, 2)]
     assert (only_finding(reports).ranks, only_finding(reports).condition) == ([1, 3], "missing")
 
     for each in reports:

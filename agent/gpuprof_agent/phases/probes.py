@@ -173,7 +173,9 @@ def _note_parameters(optimizer: Any) -> None:
     global parameters
     parameters = "unknown"
     with failure.ignoring(Exception):  # An optimizer can keep anything in its groups.
-        sizes = [each.numel() for group in optimizer.param_groups for each in group["params"]]
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        # FSDP1 gives each rank a different slice of a parameter.
+        sizes = [0 if getattr(each, "_fsdp_flattened", False) else each.numel() for each in held]
         parameters = f"{zlib.crc32(repr(sizes).encode()):08x}"
 
 

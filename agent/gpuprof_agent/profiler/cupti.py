@@ -33,6 +33,10 @@ def watch_for_graphs() -> None:
     torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
 
 
+def has_captured_graph() -> bool:
+    return _graph_was_captured
+
+
 def check(*, teardown: bool) -> None:
     if _was_torn_down and _uses_graphs():
         raise CannotRecordError(

@@ -1,16 +1,20 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuprof_client.client import Client
 from gpuprof_protos.errors import GpuprofError, UsageError
 
+if TYPE_CHECKING:
+    from gpuprof_client.client import Client
 
-def _completer(names: Callable[[Client], set[str]]) -> Callable[[object, object, str], list[str]]:
+
+def _completer(names: Callable[["Client"], set[str]]) -> Callable[[object, object, str], list[str]]:
     def complete(context: object, parameter: object, incomplete: str) -> list[str]:
+        from gpuprof_client.client import Client
+
         try:
             with Client() as client:
                 return sorted(

@@ -7,7 +7,7 @@ import click
 
 from gpuprof_client import nccl_launch, processes, terminal
 from gpuprof_client.commands.options import output_option, parsed_by
-from gpuprof_client.copying import check_writable
+from gpuprof_client.output_directory import check_writable
 from gpuprof_protos import nccl_plugin, nsys, places
 from gpuprof_protos import schedule as schedules
 from gpuprof_protos.errors import GpuprofError, UsageError

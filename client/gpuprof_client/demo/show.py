@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpuprof_client import terminal
-from gpuprof_client.copying import check_writable
+from gpuprof_client.output_directory import check_writable
 from gpuprof_daemon.diagnosis import job as rules
 from gpuprof_daemon.diagnosis.result import TOO_LITTLE_DATA
 from gpuprof_daemon.vitals_reader import read_vitals

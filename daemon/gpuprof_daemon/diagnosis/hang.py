@@ -1,7 +1,7 @@
 """Tell a hang from a pause, and find the rank that the others wait for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from gpuprof_daemon.diagnosis.state import RankState
@@ -12,6 +12,8 @@ _PATIENCE_SECONDS, _PATIENCE_STEPS = 10.0, 5
 _BEFORE_FIRST_STEP_SECONDS = 20.0
 # For a rank that runs Python but gets nowhere that we can see, and for one that is saving our trace.
 _LONG_PATIENCE_SECONDS = 300.0
+# Longer than a capture's stall is by default.
+_UNSEEN_PATIENCE_SECONDS = 45.0
 _SILENT_SECONDS = 2.5
 _CONDITIONS = {
     "dead": "has died",
@@ -58,7 +60,14 @@ def find_hang(ranks: Sequence[RankState], patience: float | None) -> tuple[LiveF
     dead = [rank for rank in paused if rank.is_dead and (waiting or not rank.vitals.ended)]
     if not (waiting or unable or dead) and all(_may_be_idle(rank) for rank in live):
         return None, f"{since}; with no optimizer, it may only be waiting for work"
-    return _explain(since, dead + unable or _absent(ranks, live, waiting), ranks, waiting), ""
+    finding = _explain(since, dead + unable or _absent(ranks, live, waiting), ranks, waiting)
+    if not (finding.ranks or patience or _sees_all(ranks)) and longest < _UNSEEN_PATIENCE_SECONDS:
+        return None, f"{since}, but a rank that is out of sight may be saving a capture or a checkpoint"
+    return finding, ""
+
+
+def _sees_all(ranks: Sequence[RankState]) -> bool:
+    return len(ranks) >= ranks[0].about.world_size
 
 
 def condition(rank: RankState) -> str:
@@ -70,9 +79,13 @@ def condition(rank: RankState) -> str:
 
 
 def _patience(rank: RankState, given: float | None) -> float:
+    """A pause like one that the job has come back from before is no hang."""
     if not rank.about.step_seconds:
         return given or _BEFORE_FIRST_STEP_SECONDS
-    return given or max(_PATIENCE_SECONDS, _PATIENCE_STEPS * rank.about.step_seconds)
+    usual = (
+        0 if rank.report.process == "stopped" else min(1.5 * rank.usual_pause_seconds, _LONG_PATIENCE_SECONDS)
+    )
+    return given or max(_PATIENCE_SECONDS, _PATIENCE_STEPS * rank.about.step_seconds, usual)
 
 
 def _idle_for(rank: RankState) -> float:
@@ -81,13 +94,11 @@ def _idle_for(rank: RankState) -> float:
 
 
 def _is_overdue(rank: RankState, given: float | None) -> bool:
-    """A pause like one that the job has come back from before is no hang."""
     if given:
         return _idle_for(rank) > min(given, rank.step_age - 3)
     if condition(rank) == "busy":
         return _idle_for(rank) > max(_LONG_PATIENCE_SECONDS, _patience(rank, None))
-    usual = min(1.5 * rank.vitals.longest_pause_seconds, _LONG_PATIENCE_SECONDS)
-    return _idle_for(rank) > max(_patience(rank, None), usual)
+    return _idle_for(rank) > _patience(rank, None)
 
 
 def _may_be_idle(rank: RankState) -> bool:
@@ -109,7 +120,7 @@ def _waits_in(rank: RankState) -> str:
 
 def _absent(ranks: Sequence[RankState], live: list[RankState], waiting: list[RankState]) -> list[RankState]:
     if not waiting:
-        return _odd_ones(live) or live
+        return _odd_ones(live, _step, _stack) or live
     awaited: dict[str, int] = {}
     for group in (group for rank in waiting for group in rank.vitals.groups if group.waiting_in):
         awaited[group.name] = max(group.waiting_number, awaited.get(group.name, 0))
@@ -124,12 +135,22 @@ def _absent(ranks: Sequence[RankState], live: list[RankState], waiting: list[Ran
     ]
     # A rank that is absent because it waits elsewhere is a victim too, unless all wait for each other.
     free = [rank for rank in absent if rank.rank not in waiters]
-    return free or [rank for rank in live if rank.rank not in waiters] or _odd_ones(waiting)
+    # A GPU's host runs ahead, so steps differ anyway. But not with the same collectives queued.
+    queued = {
+        tuple((group.name, group.queued) for group in rank.vitals.groups if group.waiting_in)
+        for rank in waiting
+    }
+    traits = (_waits_in, _step) if _sees_all(ranks) and len(queued) == 1 else (_waits_in,)
+    return free or [rank for rank in live if rank.rank not in waiters] or _odd_ones(waiting, *traits)
 
 
-def _odd_ones(ranks: list[RankState]) -> list[RankState]:
+def _step(rank: RankState) -> int:
+    return rank.about.step
+
+
+def _odd_ones(ranks: list[RankState], *traits: Callable[[RankState], object]) -> list[RankState]:
     """The minority, by the first thing in which ranks differ."""
-    for trait in (_waits_in, lambda rank: rank.about.step, _stack):
+    for trait in traits:
         counts = Counter(map(trait, ranks))
         ((usual, count),) = counts.most_common(1)
         if count < len(ranks):
@@ -167,7 +188,7 @@ def _explain(
         finding.ranks, finding.condition = missing, "missing"
         finding.summary += f": {name_ranks(missing)} {_CONDITIONS['missing']}"
     elif not culprits:
-        everyone = "every rank" if len(ranks) == ranks[0].about.world_size else "every rank that was found"
+        everyone = "every rank" if _sees_all(ranks) else "every rank that was found"
         finding.cause, finding.stack = "communication", list(_stack(waiting[0]))
         finding.summary += f": {everyone} waits in {finding.collective}"
     else:

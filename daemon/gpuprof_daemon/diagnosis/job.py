@@ -28,6 +28,10 @@ def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagn
     result = Diagnosis(about.job_id, HEALTHY, len(ranks), about.world_size, step, step_seconds, [], [])
     if off := [rank.rank for rank in ranks if rank.about.error]:
         _admit(result, f"the agent is off in {name_ranks(off)}")
+    captured = Captured(ranks)
+    for rank in ranks:
+        own = (seconds for step, seconds in rank.vitals.pauses if not captured.touches(step))
+        rank.usual_pause_seconds = max(own, default=0.0)
     if watched := [rank for rank in ranks if not rank.about.error]:
         hung, pause = hang.find_hang(watched, patience)
         if hung:
@@ -35,7 +39,7 @@ def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagn
         elif pause:
             _admit(result, pause)
         else:
-            _judge_speed([rank for rank in watched if not rank.is_dead], result)
+            _judge_speed([rank for rank in watched if not rank.is_dead], captured, result)
     if len(ranks) < about.world_size and not any(each.condition == "missing" for each in result.findings):
         _admit(
             result, f"only {len(ranks)} of {about.world_size} ranks were found; --hosts reaches other nodes"
@@ -57,8 +61,7 @@ def _admit(result: Diagnosis, note: str) -> None:
     result.notes.append(note)
 
 
-def _judge_speed(ranks: list[RankState], result: Diagnosis) -> None:
-    captured = Captured(ranks)
+def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) -> None:
     if not ranks or not all(slowdown.has_a_past(rank, captured) for rank in ranks[:16]):
         _admit(result, "too few steps have ended to judge its speed")
         return
@@ -96,6 +99,8 @@ def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> N
         if comparison.sampled_steps < straggler.FEWEST_SAMPLES:
             counts = f"{comparison.sampled_steps} of the {straggler.FEWEST_SAMPLES} sampled steps"
             _admit(result, f"there are only {counts} needed to compare {names}; try again shortly")
+        if peers[0].vitals.hides_waits and not any(span.nccl_seconds for span in peers[0].recent_spans):
+            _admit(result, f"{names} wait on the GPU out of sight of phases; `run --nccl timing` shows that")
         result.notes += filter(None, [comparison.note])
         for finding in comparison.findings or nccl_straggler.compare(peers, captured):
             finding.healthy_peer = next((rank.rank for rank in peers if rank.rank not in finding.ranks), None)

@@ -20,6 +20,8 @@ class RankState:
         self.report = report
         self.about = report.rank
         self.rank = report.rank.rank
+        self.usual_pause_seconds = 0.0
+        """The longest that it has come back from, once those of our own captures have been left out."""
         try:
             self.vitals = _decode(report.vitals_json)
             if report.communicators_json and not any(group.waiting_in for group in self.vitals.groups):

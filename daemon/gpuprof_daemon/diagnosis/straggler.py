@@ -63,9 +63,12 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
     if len(steps) < FEWEST_SAMPLES:
         return Comparison(len(steps), [])
     spans = {rank.rank: _recent_spans(rank, captured) for rank in peers}
-    late_counts = Counter(rank for step in steps for rank in step.late)
-    late_steps = [step for step in steps if step.late]
-    culprits = sorted(rank for rank, count in late_counts.items() if count >= _NEARLY_ALWAYS * len(steps))
+    if not (culprits := _nearly_always_late(steps)) and len(peers) > 2:
+        # If most ranks are slow, so is the median one.
+        against_fastest = [_judge(step.phases, 0.1, 2 * _LATE_SHARE_OF_STEP) for step in steps]
+        if len(most := _nearly_always_late(against_fastest)) > len(peers) / 2:
+            culprits, steps = most, against_fastest
+    late_counts: Counter[int] = Counter()
     if not culprits:
         late_steps = _late_for_one_reason(steps)
         if not late_steps:
@@ -78,6 +81,11 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
     delays = {rank: _per_step(recent, "cpu_delay_seconds") for rank, recent in spans.items()}
     finding = _explain(culprits or sorted(late_counts), steps, late_steps, rotates=not culprits)
     return _allow_for_cpus(finding, delays, steps, late_steps)
+
+
+def _nearly_always_late(steps: list[_Step]) -> list[int]:
+    counts = Counter(rank for step in steps for rank in step.late)
+    return sorted(rank for rank, count in counts.items() if count >= _NEARLY_ALWAYS * len(steps))
 
 
 def _recent_steps(peers: Sequence[RankState], captured: Captured) -> list[_Step]:
@@ -96,14 +104,14 @@ def _recent_steps(peers: Sequence[RankState], captured: Captured) -> list[_Step]
     return [_judge(by_step[number]) for number in shared[: max(fresh, _WINDOW_SAMPLES)]]
 
 
-def _judge(phases: dict[int, Phases]) -> _Step:
+def _judge(phases: dict[int, Phases], quantile: float = 0.5, share: float = _LATE_SHARE_OF_STEP) -> _Step:
     seconds = statistics.median_low(map(sum, phases.values()))
     own = {rank: sum(split) - split[WAIT] for rank, split in phases.items()}
     # Where waits cannot be seen, they hide in the other ranks' own time. They never hide in these two.
     idle = {rank: split[INPUT] + split[GC] for rank, split in phases.items()}
-    usual_own, usual_idle = statistics.median_low(own.values()), statistics.median_low(idle.values())
+    usual_own, usual_idle = (sorted(each.values())[int(quantile * (len(each) - 1))] for each in (own, idle))
     lateness = {rank: own[rank] - usual_own for rank in phases}
-    limit = max(_LATE_SHARE_OF_STEP * seconds, _LATE_SECONDS)
+    limit = max(share * seconds, _LATE_SECONDS)
     if max(lateness.values()) <= limit:
         lateness = {rank: idle[rank] - usual_idle for rank in phases}
     return _Step(seconds, phases, lateness, [rank for rank, late in lateness.items() if late > limit])

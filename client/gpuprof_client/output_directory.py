@@ -1,0 +1,16 @@
+import os
+import tempfile
+from pathlib import Path
+
+from gpuprof_protos.errors import GpuprofError, describe
+
+
+def check_writable(output: Path) -> None:
+    """So that a bad -o fails before the job is disturbed. Creates nothing that lasts."""
+    try:
+        existing = next(path for path in (output, *output.parents) if os.path.lexists(path))
+        tempfile.NamedTemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise GpuprofError(
+            f"cannot write to {output}: {describe(error)}; give -o another directory"
+        ) from error
