@@ -29,7 +29,7 @@ main()"""
 def run(machine: Machine) -> Iterator[Figure]:
     few, many = _measure(FEW), _measure(MANY)
     for what, limit in (("arm", 2), ("diagnose", 3)):
-        baseline = f"{FEW} nodes: {few[what]:.2f} s; a whole gpuprof-ctl process, simulated ranks"
+        baseline = f"{FEW} nodes: {few[what]:.2f} s; from the start of gpuprof-ctl, simulated ranks"
         yield Figure(f"{what} {8 * MANY} ranks on {MANY} nodes", many[what], " s", limit, baseline)
         yield Figure(
             f"{what}, {MANY} nodes / {FEW} nodes",
@@ -51,6 +51,14 @@ def _timed(machine: Machine, *arguments: object) -> tuple[float, float, dict]:
     return time.perf_counter() - began, _peak_megabytes(process.stderr), process.json
 
 
+def _arm(machine: Machine, flags: list[str]) -> tuple[float, float, dict]:
+    """From starting the client until the last node has armed its ranks and written that down."""
+    began = time.time()
+    _, megabytes, capture = _timed(machine, "capture", "--steps=20", "--no-wait", *flags)
+    manifests = machine.home.glob(f"n*/data/{capture['capture_id']}/manifest.json")
+    return max(path.stat().st_mtime for path in manifests) - began, megabytes, capture
+
+
 def _measure(nodes: int) -> dict[str, float]:
     with contextlib.closing(Machine()) as machine:
         certificates = make_certificates(machine.home / "certificates")
@@ -62,7 +70,7 @@ def _measure(nodes: int) -> dict[str, float]:
             "--hosts=" + ",".join(f"127.0.0.1:{port}" for port in ports),
             *tls_flags(certificates, "client"),
         ]
-        armings = [_timed(machine, "capture", "--steps=20", "--no-wait", *flags) for _ in range(ROUNDS)]
+        armings = [_arm(machine, flags) for _ in range(ROUNDS)]
         diagnoses = [_timed(machine, "diagnose", *flags) for _ in range(ROUNDS)]
     for _, _, capture in armings:
         assert len(capture["ranks"]) == 8 * nodes

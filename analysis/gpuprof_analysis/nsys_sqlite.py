@@ -69,9 +69,13 @@ class _Export:
         created = f"""select coalesce(globalTid, 0) >> 24, domainId, {name} from NVTX_EVENTS
                       where eventType = {_DOMAIN_CREATED}"""
         domains = {(process, domain): f"{text}:" for process, domain, text in self.rows(created)}
+        # nsys ends the ranges that were still open at its stop time, which can be on another clock.
+        stopped = "and end not in (select stopTime from ANALYSIS_DETAILS)" * (
+            "ANALYSIS_DETAILS" in self.tables
+        )
         for text, domain, thread, start, end in self.rows(
             f"""select {name}, domainId, coalesce(globalTid, 0), start, end from NVTX_EVENTS
-                where eventType in ({_PUSH_POP}, {_START_END}) and end >= start {order}"""
+                where eventType in ({_PUSH_POP}, {_START_END}) and end >= start {stopped} {order}"""
         ):
             yield domains.get((thread >> 24, domain), "") + str(text), thread, start, end
 

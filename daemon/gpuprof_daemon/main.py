@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from gpuprof_daemon import node_server, retention
 from gpuprof_daemon.auto_capture import AutoCapture
@@ -16,6 +16,7 @@ from gpuprof_daemon.channels import host_and_port
 from gpuprof_daemon.control_socket import ControlSocket
 from gpuprof_daemon.error_log import ErrorLog
 from gpuprof_daemon.metrics.collector import NodeCollector
+from gpuprof_daemon.metrics.server import serve_metrics
 from gpuprof_daemon.node import NodeService
 from gpuprof_daemon.sd_notify import notify
 from gpuprof_daemon.settings import Settings, parse_settings
@@ -111,10 +112,10 @@ def _serve_metrics(settings: Settings, runtime_dirs: list[Path], errors: ErrorLo
     host, port = settings.web_address
     shown = f"[{host}]" if ":" in host else host
     try:
-        server, _ = start_http_server(port, host, registry)
+        port = serve_metrics(host, port, registry)
     except (OSError, UnicodeError) as error:
         reason = describe(error) if isinstance(error, OSError) else "that is not a host name"
         raise GpuprofError(
             f"cannot listen on {shown}:{port}: {reason}; choose another --web.listen-address"
         ) from error
-    return f"http://{shown}:{server.server_port}/metrics"
+    return f"http://{shown}:{port}/metrics"

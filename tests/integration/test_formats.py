@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import sys
+import types
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from gpuprof_daemon.diagnosis.job import by_job
 from gpuprof_daemon.error_log import ErrorLog
 from gpuprof_daemon.metrics.collector import NodeCollector
+from gpuprof_daemon.metrics.server import render
 from gpuprof_daemon.vitals_reader import read_vitals
 from gpuprof_protos import page
 from gpuprof_protos.v1.node_pb2 import RanksRequest
@@ -75,6 +77,14 @@ def test_a_version_1_page_gives_the_metrics_that_were_released(machine):
 
     released = (FIXTURES / "metrics.txt").read_text().splitlines()
     assert set(released) <= set(lines)
+
+
+def test_the_page_is_written_as_prometheus_client_would_write_it(machine):
+    publish(machine, page_bytes(job_id='a"b\\c\nd é'))
+    metrics = list(NodeCollector([machine.runtime_dir], ErrorLog()).collect())
+    registry = types.SimpleNamespace(collect=lambda: metrics)
+
+    assert render(registry) == generate_latest(registry)
 
 
 def test_a_version_1_page_gives_its_phases(machine):

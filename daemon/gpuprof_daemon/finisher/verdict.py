@@ -19,8 +19,8 @@ def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -
             vars(result).update({kind: file.name, f"{kind}_bytes": file.size, f"{kind}_sha256": file.sha256})
     result.nccl_error, result.summary_error = finished.nccl_error, finished.summary_error
     # An NVTX range opens before its step, so a window that ends early has one for a step that did not.
-    if report and outcome.error:
-        steps = steps[:-1] if outcome.error == DIED else steps[: outcome.steps_recorded]
+    if report and outcome.error not in ("", DIED):
+        steps = steps[: outcome.steps_recorded]
     result.steps_recorded, result.kernel_count = len(steps), facts.kernel_count
     result.first_step, result.last_step = (steps[0], steps[-1]) if steps else (None, None)
     # For the same reason its number is a guess, which is off where the job's numbers jump.
