@@ -52,11 +52,10 @@ def _timed(machine: Machine, *arguments: object) -> tuple[float, float, dict]:
 
 
 def _arm(machine: Machine, flags: list[str]) -> tuple[float, float, dict]:
-    """From starting the client until the last node has armed its ranks and written that down."""
+    """From starting the client until the last node has armed its ranks, as their simulation notes it."""
     began = time.time()
     _, megabytes, capture = _timed(machine, "capture", "--steps=20", "--no-wait", *flags)
-    manifests = machine.home.glob(f"n*/data/{capture['capture_id']}/manifest.json")
-    return max(path.stat().st_mtime for path in manifests) - began, megabytes, capture
+    return (machine.home / "armed").stat().st_mtime - began, megabytes, capture
 
 
 def _measure(nodes: int) -> dict[str, float]:

@@ -68,6 +68,8 @@ def serve() -> None:
 
     def answer_as_ranks(method, calls, timeout):
         step = current_step()
+        if method == "Arm":
+            (home / "armed").touch()
         missed = {rank: 0 < getattr(call.request, "first_step", 0) < step + 3 for rank, call in calls.items()}
         return {
             rank: AgentStatus(step=step, step_seconds=STEP_SECONDS, missed=missed[rank]) for rank in calls

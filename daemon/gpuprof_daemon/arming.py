@@ -55,7 +55,6 @@ def reserve(
     )
     manifest.backend = options.backend
     manifest.reason, manifest.requested_ranks = request.reason or None, request.requested_ranks or None
-    offset = request.clock_offset_seconds if request.HasField("clock_offset_seconds") else None
     manifest.warnings += request.warnings
     manifest.warnings += backends.warnings_about(
         options.backend, {view.identity.nsys_reports for view in views.values()}
@@ -70,9 +69,7 @@ def reserve(
         try:
             answers = _claim(record, views)
             for rank, view in views.items():
-                manifest.ranks.append(
-                    result := RankResult(rank, view.identity.host, clock_offset_seconds=offset)
-                )
+                manifest.ranks.append(result := RankResult(rank, view.identity.host))
                 if isinstance(answer := answers[rank], GpuprofError):
                     end_without_trace(result, FAILED, str(answer))
             manifest.ranks.sort(key=lambda result: result.rank)
@@ -190,9 +187,7 @@ def _armed(
     answer: agent_pb2.AgentStatus | GpuprofError,
     last_attempt: bool,
 ) -> RankResult:
-    result = RankResult(
-        before.rank, before.host, steps=window.steps, clock_offset_seconds=before.clock_offset_seconds
-    )
+    result = RankResult(before.rank, before.host, steps=window.steps)
     if isinstance(answer, GpuprofError):
         end_without_trace(result, FAILED, str(answer))
     elif answer.missed and last_attempt:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
 from gpuprof_daemon import planning
-from gpuprof_daemon.fleet import Fleet, clock_offset, flat
+from gpuprof_daemon.fleet import Fleet, flat, store_clock_offset
 from gpuprof_daemon.node import Node
 from gpuprof_daemon.parts import Part, by_capture, read_part, whole
 from gpuprof_daemon.planning import CaptureSpec
@@ -55,16 +55,16 @@ class Coordinator:
         grace = min(_GRACE_SECONDS, spec.options.timeout_seconds)
         self._followed = _Followed(capture_id, homes, grace_seconds=grace)
         try:
-            offsets = self.fleet.ask(clock_offset, (node for node in chosen if node.name))
             began = time.monotonic()
-            progress = self._reserve(capture_id, spec, chosen, offsets)
+            progress = self._reserve(capture_id, spec, chosen)
             if any(progress.values()):
                 self._arm(capture_id, spec, flat(chosen.values()), progress, time.monotonic() - began)
         except Exception:
             with contextlib.suppress(GpuprofError):
                 self.cancel(capture_id)
             raise
-        reached = (node for node in chosen if node not in self.fleet.unreachable)
+        reached = [node for node in chosen if node.name and node not in self.fleet.unreachable]
+        self.fleet.ask(lambda node: store_clock_offset(node, capture_id), reached)
         self._followed.heard_at = dict.fromkeys(reached, time.monotonic())
 
     def parts(self, capture_id: str) -> list[Part]:
@@ -173,7 +173,6 @@ class Coordinator:
         capture_id: str,
         spec: CaptureSpec,
         chosen: dict[Node, list[pb.Rank]],
-        offsets: dict[Node, float],
     ) -> dict[Node, list[pb.Progress]]:
         found = flat(chosen.values())
         requested = spec.ranks or [rank.rank for rank in found]
@@ -195,7 +194,6 @@ class Coordinator:
                 include_dead=spec.ranks is None,
                 warnings=warnings,
                 reason=spec.reason,
-                clock_offset_seconds=offsets.get(node),
                 requested_ranks=spelled,
             )
             return list(node.reserve(request).ranks)

@@ -1,5 +1,6 @@
 """Ask many nodes at once, and remember which of them do not answer."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,9 @@ Result = TypeVar("Result")
 # Each waits on the network, and one that is down holds its thread until the deadline.
 _MOST_NODES_AT_ONCE = 256
 _MOST_NAMED = 4
-_CLOCK_READINGS = 2
+_CLOCK_READINGS = 3
+# Many readings at once would time our own queue.
+_QUIET = threading.Semaphore(4)
 
 
 class Fleet:
@@ -60,15 +63,16 @@ class Fleet:
         return "; ".join(errors[:_MOST_NAMED] + ([f"nor can {', '.join(others)}"] if others else []))
 
 
-def clock_offset(node: Node) -> float:
-    """The node's clock minus ours, from the quicker of two round trips. Off by at most half of it."""
+def store_clock_offset(node: Node, capture_id: str) -> None:
+    """The node's clock minus ours, from the quickest of a few round trips. Off by at most half of it."""
     readings = []
-    for _ in range(_CLOCK_READINGS):
-        sent = time.time()
-        theirs = node.read_clock(pb.ClockRequest()).now
-        received = time.time()
-        readings.append((received - sent, theirs - (sent + received) / 2))
-    return min(readings)[1]
+    with _QUIET:
+        for _ in range(_CLOCK_READINGS):
+            sent = time.time()
+            theirs = node.read_clock(pb.ClockRequest()).now
+            received = time.time()
+            readings.append((received - sent, theirs - (sent + received) / 2))
+        node.read_clock(pb.ClockRequest(capture_id=capture_id, offset_seconds=min(readings)[1]))
 
 
 def flat(groups: Iterable[Iterable[Item]]) -> list[Item]:

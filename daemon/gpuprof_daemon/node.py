@@ -143,6 +143,10 @@ class NodeService:
         return pb.NcclResponse(ranks_json=msgspec.json.encode(ranks), warnings=status.warnings)
 
     def read_clock(self, request: pb.ClockRequest) -> pb.Clock:
+        if request.capture_id:
+            with self._store.update(request.capture_id) as record:
+                for result in record.manifest.ranks:
+                    result.clock_offset_seconds = request.offset_seconds
         return pb.Clock(now=time.time())
 
     def tidy(self) -> None:

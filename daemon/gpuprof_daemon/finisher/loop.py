@@ -61,6 +61,8 @@ def _commit(store: Store, capture_id: str, result: RankResult, assignment: Assig
         with store.update(capture_id) as record:
             if record.assignments.get(result.rank) != assignment:
                 return
+            # The coordinator may have stored this since the result was read.
+            result.clock_offset_seconds = record.manifest.ranks[0].clock_offset_seconds
             record.manifest.ranks = [
                 result if stored.rank == result.rank and not stored.finished else stored
                 for stored in record.manifest.ranks

@@ -71,7 +71,7 @@ class Options(_message.Message):
     def __init__(self, shapes: _Optional[bool] = ..., stacks: _Optional[bool] = ..., memory: _Optional[bool] = ..., light: _Optional[bool] = ..., cupti_teardown: _Optional[bool] = ..., max_stall_seconds: _Optional[float] = ..., max_memory_bytes: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
-    __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings", "reason", "clock_offset_seconds", "requested_ranks")
+    __slots__ = ("capture_id", "job_id", "ranks", "options", "include_dead", "warnings", "reason", "requested_ranks")
     CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -79,7 +79,6 @@ class ReserveRequest(_message.Message):
     INCLUDE_DEAD_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
-    CLOCK_OFFSET_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_RANKS_FIELD_NUMBER: _ClassVar[int]
     capture_id: str
     job_id: str
@@ -88,9 +87,8 @@ class ReserveRequest(_message.Message):
     include_dead: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
     reason: str
-    clock_offset_seconds: float
     requested_ranks: str
-    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., include_dead: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., reason: _Optional[str] = ..., clock_offset_seconds: _Optional[float] = ..., requested_ranks: _Optional[str] = ...) -> None: ...
+    def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., options: _Optional[_Union[Options, _Mapping]] = ..., include_dead: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., reason: _Optional[str] = ..., requested_ranks: _Optional[str] = ...) -> None: ...
 
 class ArmRequest(_message.Message):
     __slots__ = ("capture_id", "windows", "aligned", "last_attempt")
@@ -251,8 +249,12 @@ class SaveStacksRequest(_message.Message):
     def __init__(self, capture_id: _Optional[str] = ..., job_id: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class ClockRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("capture_id", "offset_seconds")
+    CAPTURE_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    capture_id: str
+    offset_seconds: float
+    def __init__(self, capture_id: _Optional[str] = ..., offset_seconds: _Optional[float] = ...) -> None: ...
 
 class Clock(_message.Message):
     __slots__ = ("now",)
