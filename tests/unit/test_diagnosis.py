@@ -67,6 +67,15 @@ def test_only_ranks_that_do_the_same_work_are_compared():
     assert only_finding(stages).ranks == [3]
 
 
+def test_a_stage_that_becomes_slow_is_named_although_it_has_no_peer():
+    def slows(rank, step):
+        return {"backward": 0.04 * (rank == 2 and step > 250)}
+
+    finding = only_finding(simulate(extra=slows, vitals=lambda rank: {"work": f"stage {rank}"}))
+
+    assert (finding.kind, finding.ranks, finding.phase) == ("straggler", [2], "backward")
+
+
 def test_a_rank_that_waits_for_a_cpu_is_not_blamed_on_its_code():
     def late(rank, step):
         return {"forward": 0.03 * (rank == 1)}

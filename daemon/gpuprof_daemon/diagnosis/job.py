@@ -78,8 +78,8 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             explained[0].since_step = change.first_step
             explained[0].evidence.append(str(change))
         else:
-            finding = slowdown.explain(change, peers, captured)
-            finding.healthy_peer = peers[0].rank
+            finding = slowdown.explain(change, ranks if coupled else peers, captured)
+            finding.healthy_peer = finding.healthy_peer if finding.ranks else peers[0].rank
             if not coupled and len(ranks) > 1:
                 finding.ranks, finding.healthy_peer = [peers[0].rank], None
                 finding.summary = finding.summary.replace("the job", f"rank {peers[0].rank}", 1)

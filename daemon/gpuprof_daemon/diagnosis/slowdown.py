@@ -9,13 +9,14 @@ from gpuprof_daemon.diagnosis.result import LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState
 from gpuprof_daemon.diagnosis.straggler import WINDOW_SECONDS
 from gpuprof_daemon.diagnosis.wording import name_and_cause, percent
+from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.vitals import INPUT, PHASES, WAIT, Span
 
 _SLOWER = 1.12
 _LEAST_GROWTH_SECONDS = 0.001
 _FEWEST_STEPS = 10
-# Longer than the stragglers' window, so that a straggler is never first taken for a slowdown.
+# Longer than the stragglers' window, which usually has the better evidence.
 _FEWEST_SECONDS = WINDOW_SECONDS + 1
 _MOST_RANKS_READ = 16
 
@@ -66,8 +67,12 @@ def explain(change: Change, peers: Sequence[RankState], captured: Captured) -> L
     halves = [_split(captured.leave_out(rank.spans), change.first_step) for rank in some]
     delay = statistics.median(_delay(after) - _delay(before) for before, after in halves)
     sampled = [[[span for span in half if span.sampled_steps] for half in pair] for pair in halves]
-    pairs = [(_phases(before), _phases(after)) for before, after in sampled if before and after]
-    if not pairs:
+    by_rank = {
+        rank.rank: (_phases(before), _phases(after))
+        for rank, (before, after) in zip(some, sampled, strict=True)
+        if before and after
+    }
+    if not (pairs := list(by_rank.values())):
         finding.evidence = ["no phases were sampled both before and after"]
         return finding
     before, after = (
@@ -75,12 +80,37 @@ def explain(change: Change, peers: Sequence[RankState], captured: Captured) -> L
     )
     growth = [new - old for old, new in zip(before, after, strict=True)]
     phase = max(range(len(PHASES)), key=growth.__getitem__)
+    if culprit := _straggler_behind(change, by_rank):
+        return culprit
     name, finding.cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
     finding.phase = PHASES[phase]
     finding.evidence = [f"{name} grew from {format_seconds(before[phase])} to {format_seconds(after[phase])}"]
     if delay > cost / 2 or (phase == WAIT and delay > cost / 4):
         finding.cause = "cpu"
         finding.evidence.insert(0, f"ranks spend {format_seconds(delay)} more a step waiting for a CPU")
+    return finding
+
+
+def _straggler_behind(
+    change: Change, by_rank: dict[int, tuple[list[float], list[float]]]
+) -> LiveFinding | None:
+    """Some ranks' own work grew, and the others only wait longer. This needs no two to do the same work."""
+    cost = change.after - change.before
+    growth = {rank: [new - old for old, new in zip(*pair, strict=True)] for rank, pair in by_rank.items()}
+    ranks = [rank for rank, grown in growth.items() if sum(grown) - grown[WAIT] > cost / 2 > grown[WAIT]]
+    waiting = [rank for rank, grown in growth.items() if grown[WAIT] > cost / 2]
+    if not ranks or len(waiting) < len(ranks):
+        return None
+    (before, after), grown = by_rank[ranks[0]], growth[ranks[0]]
+    phase = max(set(range(len(PHASES))) - {WAIT}, key=grown.__getitem__)
+    name, cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
+    summary = f"{name_ranks(ranks)} became slow in {name}, which costs {format_seconds(cost)} a step"
+    evidence = [
+        f"rank {ranks[0]}: {name} grew from {format_seconds(before[phase])} to {format_seconds(after[phase])}",
+        str(change),
+    ]
+    finding = LiveFinding("straggler", ranks, cause, summary, evidence, "", cost, PHASES[phase])
+    finding.since_step, finding.healthy_peer = change.first_step, waiting[0]
     return finding
 
 
