@@ -106,7 +106,7 @@ def _straggler_behind(
     name, cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
     summary = f"{name_ranks(ranks)} became slow in {name}, which costs {format_seconds(cost)} a step"
     evidence = [
-        f"rank {ranks[0]}: {name} grew from {format_seconds(before[phase])} to {format_seconds(after[phase])}",
+        f"there, {name} grew from {format_seconds(before[phase])} to {format_seconds(after[phase])}",
         str(change),
     ]
     finding = LiveFinding("straggler", ranks, cause, summary, evidence, "", cost, PHASES[phase])
