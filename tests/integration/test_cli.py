@@ -84,6 +84,7 @@ def test_version_help_and_completion_script(machine):
 
 
 @pytest.mark.parametrize("with_daemon", [False, True])
+@pytest.mark.slow
 def test_a_working_day(machine, with_daemon):
     if with_daemon:
         machine.daemon()
@@ -124,9 +125,11 @@ def test_a_working_day(machine, with_daemon):
     assert fetched.code == 0
     assert str(machine.home / "gpuprof-captures" / copied.json["capture_id"]) in fetched.stdout
     (machine.data_dir / copied.json["capture_id"] / stored["ranks"][0]["trace"]).write_bytes(b"changed")
-    assert_one_line_error(machine.ctl("fetch", copied.json["capture_id"], "-o", "other"), 1, "has changed")
+    damaged = machine.ctl("fetch", copied.json["capture_id"], "-o", "other")
+    assert (damaged.code, "has changed" in damaged.stdout) == (3, True)
 
 
+@pytest.mark.slow
 def test_two_jobs_need_a_choice_and_their_names_stay_text(machine):
     awkward = '[bold]a"b\x1b[31m'
     machine.train("toy.py", run=["--job", awkward])

@@ -55,6 +55,7 @@ def test_a_killed_client_leaves_a_capture_that_can_be_fetched(machine, client):
     assert_unharmed(machine, job)
 
 
+@pytest.mark.slow
 def test_a_client_goes_on_when_the_daemon_and_its_finisher_are_killed(machine, client):
     job = machine.train("toy.py", STEP_SECONDS="0.02")
     for shown in PHASES.values():

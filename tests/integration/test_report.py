@@ -57,6 +57,7 @@ def capture_two_ranks(machine):
     return Path(capture["directory"]), [Path(rank["trace"]) for rank in capture["ranks"]]
 
 
+@pytest.mark.slow
 def test_a_capture_gives_one_answer_from_its_traces_or_from_its_summaries(machine):
     directory, traces = capture_two_ranks(machine)
     (directory / "rank-0.nccl.json.gz").write_bytes(gzip.compress(b'{"gpuprofNccl": 1, "traceEvents": []}'))
