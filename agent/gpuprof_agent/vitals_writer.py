@@ -1,15 +1,14 @@
 """Turn the training thread's raw marks into the page's vitals, on the heartbeat."""
 
-import contextlib
 import ctypes
 import statistics
 import threading
 import time
 from collections import deque
 from dataclasses import replace
-from pathlib import Path
 
 from gpuprof_agent import collectives, gpu
+from gpuprof_agent.cpu_delay import cpu_delay_seconds
 from gpuprof_agent.history import History
 from gpuprof_agent.nccl_link import NcclTotals
 from gpuprof_agent.page_writer import PageWriter
@@ -142,9 +141,7 @@ class VitalsWriter:
 
     def _read_cpu_delay(self) -> float:
         threads = (each.native_id for each in threading.enumerate() if each.ident == self.training_thread)
-        with contextlib.suppress(OSError, IndexError, ValueError):
-            return int(Path(f"/proc/self/task/{next(threads, 0)}/schedstat").read_text().split()[1]) / 1e9
-        return 0.0
+        return cpu_delay_seconds(next(threads, 0) or 0)
 
     def _look_for_stall(self, typical_seconds: float) -> Stall | None:
         steps = self._steps
