@@ -1,5 +1,6 @@
 """A 4-layer transformer under AdamW (about 4,500 events a step) that takes orders on stdin."""
 
+import ctypes
 import gc
 import json
 import os
@@ -35,9 +36,10 @@ def time_steps(count: int) -> list[float]:
     return timeit.repeat(step, timer=time.process_time, number=1, repeat=count)
 
 
-def plain_stall(steps: int) -> list[float]:
+def plain_stall(steps: int, trace_only: bool) -> list[float]:
     """torch.profiler's stop, export and release: with its results cut loose, and with a collection too."""
-    profiler = profile()
+    options = torch._C._profiler._ExperimentalConfig(trace_only=trace_only)  # type: ignore[call-arg]
+    profiler = profile(experimental_config=options)
     profiler.start()
     for _ in range(steps):
         step()
@@ -51,6 +53,7 @@ def plain_stall(steps: int) -> list[float]:
     gc.collect()
     with_collection = time.perf_counter() - began
     os.remove(path)
+    ctypes.CDLL(None).malloc_trim(0)  # Or the next window would find its memory already mapped.
     return [stall, with_collection]
 
 
