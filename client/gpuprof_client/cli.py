@@ -1,5 +1,6 @@
 """gpuprof-ctl: the list of commands, and the one place where errors are printed."""
 
+import gc
 import importlib
 import itertools
 import logging
@@ -91,6 +92,7 @@ class _Warnings(logging.Handler):
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, in one line.
+    gc.set_threshold(50_000)  # Imports and answers make many objects and few cycles.
     logging.getLogger("gpuprof").addHandler(_Warnings())
     try:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], PROGRAM, standalone_mode=False))

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from gpuprof_analysis.traces.collective_calls import Call, CallReader
 from gpuprof_analysis.traces.events import EventDecoder, Instant, Slice
 from gpuprof_analysis.traces.intervals import Flags, Intervals, Ints
-from gpuprof_analysis.traces.numbers import INVALID, IntegerColumn, TimeColumn
+from gpuprof_analysis.traces.numbers import INVALID, integers, times
 from gpuprof_analysis.traces.roles import Layer, Role
+from gpuprof_analysis.traces.scanning import Scanned, Scanner
 from gpuprof_analysis.traces.sites import DESCRIBES_A_COLLECTIVE, Row, Sites
 from gpuprof_analysis.traces.stream import TraceStream
 from gpuprof_protos.errors import FormatError
@@ -44,7 +46,7 @@ class Table:
             yield Table(self.starts[part], self.ends[part], self.sites[part], self.correlations[part])
 
     def covered(self, chosen: Flags) -> Intervals:
-        return Intervals.covering(self.starts[chosen], self.ends[chosen])
+        return Intervals.covering(self.starts.compress(chosen), self.ends.compress(chosen))
 
 
 class Allocations(NamedTuple):
@@ -87,7 +89,7 @@ class Trace:
     collective_calls: list[Call]
 
     def having(self, table: Table, role: Role) -> Flags:
-        chosen: Flags = (self.roles & int(role) != 0)[table.sites]
+        chosen: Flags = (self.roles & int(role) != 0).take(table.sites)
         return chosen
 
     def stepped_time(self) -> tuple[int, int]:
@@ -104,13 +106,17 @@ class Trace:
 
 
 def read_trace(stream: TraceStream) -> Trace:
-    reader, decoder, count = _Reader(), EventDecoder(), 0
-    for batch in stream.batches(decoder.decode, decoder.decode_loosely):
+    sites, decoder, count = Sites(), EventDecoder(), 0
+    reader = _Reader(sites)
+    for batch in stream.scanned_batches(Scanner(sites, decoder).scan, decoder.decode, decoder.decode_loosely):
         count += len(batch)
         if count > MAX_EVENTS:
             raise FormatError(f"it has more than the limit of {MAX_EVENTS:,} events; record fewer steps")
-        reader.add(batch, *decoder.kinds)
-        batch.clear()  # The next batch then reuses memory that is still in the cache.
+        if isinstance(batch, Scanned):
+            reader.add_scanned(batch)
+        else:
+            reader.add(batch, *decoder.kinds)
+        del batch  # The next batch then reuses memory that is still in the cache.
     if stream.damage and not count:
         raise FormatError(f"{stream.damage}, and holds no whole event")
     trace = reader.finish(stream.header)
@@ -121,10 +127,6 @@ def read_trace(stream: TraceStream) -> Trace:
     return trace
 
 
-def _lookup(column: "array[int]", sites: Ints) -> Ints:
-    return np.frombuffer(column, dtype=np.int64)[sites]
-
-
 def _are_times(starts: Ints, durations: Ints) -> Flags:
     valid: Flags = (starts != INVALID) & (durations > -_LONGEST_NS) & (durations < _LONGEST_NS)
     return valid
@@ -133,68 +135,67 @@ def _are_times(starts: Ints, durations: Ints) -> Flags:
 class _Reader:
     """Batches are small, to stay in the processor's cache. numpy sorts many of them into tables at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, sites: Sites) -> None:
         self.without_times = 0
         self._earliest: list[int] = []
-        self._sites = Sites()
+        self._sites = sites
         self._tables: dict[tuple[Layer, int], _GrowingTable] = defaultdict(_GrowingTable)
         self._calls = CallReader()
-        self._unsorted = (IntegerColumn(), TimeColumn(), TimeColumn(), IntegerColumn())
-        self._allocations = (TimeColumn(), IntegerColumn(), IntegerColumn(), IntegerColumn())
+        self._unsorted: list[list[Ints]] = []
+        self._unsorted_slices = 0
+        self._allocations = [array("q") for _ in Allocations._fields]
 
     def add(self, batch: list[Any], slice_class: type[Slice], instant_class: type[Instant]) -> None:
-        slices = [event for event in batch if type(event) is slice_class]
-        if slices:
-            self._add_slices(slices)
-        if len(slices) < len(batch):
-            instants = [
-                event for event in batch if type(event) is instant_class and event.args.allocated >= 0
-            ]
-            if instants:
-                self._add_allocations(instants)
+        if slices := [event for event in batch if type(event) is slice_class]:
+            numbers, collectives = self._sites.numbers(slices), self._sites.of_collectives
+            if not collectives.isdisjoint(numbers):
+                self._calls.add(itertools.compress(slices, map(collectives.__contains__, numbers)))
+            starts, durations = times([each.ts for each in slices]), times([each.dur for each in slices])
+            correlations = integers([each.args.correlation for each in slices])
+            self._add_slices([integers(numbers), starts, durations, correlations])
+        if instants := [each for each in batch if type(each) is instant_class and each.args.allocated >= 0]:
+            values = zip(*(astuple(each.args) for each in instants), strict=True)
+            self._add_allocations([times([each.ts for each in instants]), *map(integers, values)])
 
-    def _add_slices(self, slices: list[Slice]) -> None:
-        sites, starts, durations, correlations = self._unsorted
-        numbers, collectives = self._sites.numbers(slices), self._sites.of_collectives
-        sites.extend(numbers)
-        starts.extend([each.ts for each in slices])
-        durations.extend([each.dur for each in slices])
-        correlations.extend([each.args.correlation for each in slices])
-        if not collectives.isdisjoint(numbers):
-            self._calls.add(itertools.compress(slices, map(collectives.__contains__, numbers)))
-        if len(sites) >= _SLICES_SORTED_AT_ONCE:
+    def add_scanned(self, batch: Scanned) -> None:
+        self._calls.add(batch.collectives)
+        self._add_slices(batch.slices)
+        self._add_allocations(batch.allocations)
+
+    def _add_slices(self, columns: list[Ints]) -> None:
+        self._unsorted.append(columns)
+        self._unsorted_slices += len(columns[0])
+        if self._unsorted_slices >= _SLICES_SORTED_AT_ONCE:
             self._sort_into_tables()
 
-    def _add_allocations(self, instants: list[Instant]) -> None:
-        times, device_types, allocated, reserved = self._allocations
-        times.extend([each.ts for each in instants])
-        device_types.extend([each.args.device_type for each in instants])
-        allocated.extend([each.args.allocated for each in instants])
-        reserved.extend([each.args.reserved for each in instants])
+    def _add_allocations(self, columns: list[Ints]) -> None:
+        for kept, column in zip(self._allocations, columns, strict=True):
+            kept.frombytes(column.tobytes())
 
     def _sort_into_tables(self) -> None:
-        sites, starts, durations, correlations = (column.take() for column in self._unsorted)
-        layers, timed = _lookup(self._sites.layer_of, sites), _are_times(starts, durations)
+        sites, starts, durations, correlations = map(np.concatenate, zip(*self._unsorted, strict=True))
+        self._unsorted, self._unsorted_slices = [], 0
+        layers, timed = self._sites.layers(sites), _are_times(starts, durations)
         self.without_times += int(np.count_nonzero(layers[~timed]))
         self._earliest += [int(starts[timed].min())] if timed.any() else []
         layers[~timed] = Layer.IGNORED
-        calls = np.flatnonzero(_lookup(self._sites.role_of, sites) & DESCRIBES_A_COLLECTIVE)
+        calls = np.flatnonzero(self._sites.roles(sites) & DESCRIBES_A_COLLECTIVE)
         self._calls.set_times(timed[calls].tolist(), starts[calls].tolist(), durations[calls].tolist())
         by_thread = (layers == Layer.OPERATORS) | (layers == Layer.PYTHON)
-        places = _lookup(self._sites.row_of, sites) * by_thread * len(Layer) + layers
-        order = np.argsort(places, kind="stable")
-        for chosen in np.split(order, np.flatnonzero(np.diff(places[order])) + 1):
+        places = self._sites.row_numbers(sites) * by_thread * len(Layer) + layers
+        order, ends = np.argsort(places, kind="stable"), starts + durations
+        for chosen in np.split(order, np.flatnonzero(np.diff(places.take(order))) + 1):
             row, layer = divmod(int(places[chosen[0]]), len(Layer))
             if layer != Layer.IGNORED:
                 table = self._tables[Layer(layer), row]
-                table.starts.frombytes(starts[chosen].tobytes())
-                table.ends.frombytes((starts[chosen] + durations[chosen]).tobytes())
-                table.sites.frombytes(sites[chosen].astype(np.int32).tobytes())
+                table.starts.frombytes(starts.take(chosen).tobytes())
+                table.ends.frombytes(ends.take(chosen).tobytes())
+                table.sites.frombytes(sites.take(chosen).astype(np.int32).tobytes())
                 if layer in (Layer.DEVICE, Layer.CALLS):
-                    table.correlations.frombytes(correlations[chosen].tobytes())
+                    table.correlations.frombytes(correlations.take(chosen).tobytes())
 
     def finish(self, header: dict[str, Any]) -> Trace:
-        if len(self._unsorted[0]):
+        if self._unsorted_slices:
             self._sort_into_tables()
         device, calls, steps = (
             self._tables.pop((layer, 0), _GrowingTable()).finish()
@@ -212,6 +213,6 @@ class _Reader:
             calls=calls,
             steps=steps,
             threads={place: table.finish() for place, table in self._tables.items()},
-            allocations=Allocations(*(column.take() for column in self._allocations)),
+            allocations=Allocations(*(np.frombuffer(column, dtype=np.int64) for column in self._allocations)),
             collective_calls=self._calls.calls,
         )

@@ -54,6 +54,8 @@ def _nearest_earlier_above(values: Ints) -> Ints:
     pointers = np.arange(-1, len(values) - 1, dtype=np.int64)
     pointers[values == np.maximum.accumulate(values)] = -1
     unsettled = np.flatnonzero(pointers >= 0)
-    while len(unsettled := unsettled[values[pointers[unsettled]] <= values[unsettled]]):
-        pointers[unsettled] = pointers[pointers[unsettled]]
+    own, targets = values.take(unsettled), pointers.take(unsettled)
+    while len(kept := np.flatnonzero(values.take(targets) <= own)):
+        unsettled, own, targets = unsettled.take(kept), own.take(kept), pointers.take(targets.take(kept))
+        pointers[unsettled] = targets
     return pointers

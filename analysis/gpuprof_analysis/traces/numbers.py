@@ -2,7 +2,7 @@
 
 import re
 import struct
-from array import array
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,51 +12,27 @@ from gpuprof_analysis.traces.intervals import Ints
 
 INVALID = -(2**63)
 # The year 2096. Sums and differences of two times then fit 64 bits.
-_LARGEST_NS = 4 * 10**18
+LARGEST_NS = 4 * 10**18
 _NUMBER = re.compile(rb'"?(-?[0-9]{1,40}(?:\.[0-9]{1,400})?(?:[eE][+-]?[0-9]{1,3})?)"?')
 _SCALES = np.array([1000, 100, 10, 1], dtype=np.int64)
 # Where it has 64 bits, struct packs ssize_t several times faster than long long.
 _INT64 = "n" if struct.calcsize("n") == 8 else "q"
 
 
-class IntegerColumn:
-    def __init__(self) -> None:
-        self._values = array("q")
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def extend(self, values: list[Any]) -> None:
-        """Those too large for 64 bits are clipped."""
-        try:
-            self._values.frombytes(struct.Struct(f"{len(values)}{_INT64}").pack(*values))
-        except struct.error:
-            self._values.extend(min(max(value, -(2**62)), 2**62) for value in values)
-
-    def take(self) -> Ints:
-        """Leaves the column empty."""
-        values, self._values = self._values, array("q")
-        return np.frombuffer(values, dtype=np.int64)
+def integers(values: Sequence[Any]) -> Ints:
+    """Those too large for 64 bits are clipped."""
+    try:
+        return np.frombuffer(struct.Struct(f"{len(values)}{_INT64}").pack(*values), dtype=np.int64)
+    except struct.error:
+        return np.array([min(max(value, -(2**62)), 2**62) for value in values], dtype=np.int64)
 
 
-class TimeColumn:
-    """Takes microseconds as integers, and after any of those, as the text of JSON values."""
-
-    def __init__(self) -> None:
-        self._whole, self._exact = IntegerColumn(), array("q")
-
-    def extend(self, values: list[Any]) -> None:
-        if isinstance(values[0], int):
-            self._whole.extend(values)
-        else:
-            self._exact.frombytes(all_nanoseconds(values).tobytes())
-
-    def take(self) -> Ints:
-        whole, exact, self._exact = self._whole.take(), self._exact, array("q")
-        in_range = (whole < _LARGEST_NS // 1000) & (whole > -_LARGEST_NS // 1000)
-        return np.concatenate(
-            (np.where(in_range, whole * 1000, INVALID), np.frombuffer(exact, dtype=np.int64))
-        )
+def times(microseconds: list[Any]) -> Ints:
+    """From integers, or from the text of JSON values."""
+    if not isinstance(microseconds[0], int):
+        return all_nanoseconds(microseconds)
+    whole = integers(microseconds)
+    return np.where((whole < LARGEST_NS // 1000) & (whole > -LARGEST_NS // 1000), whole * 1000, INVALID)
 
 
 def nanoseconds(text: bytes) -> int:
@@ -64,7 +40,7 @@ def nanoseconds(text: bytes) -> int:
     if not (number := _NUMBER.fullmatch(text)):
         return INVALID
     value = round(Decimal(number[1].decode()) * 1000)
-    return value if abs(value) < _LARGEST_NS else INVALID
+    return value if abs(value) < LARGEST_NS else INVALID
 
 
 def all_nanoseconds(texts: list[Any]) -> Ints:
@@ -77,7 +53,7 @@ def all_nanoseconds(texts: list[Any]) -> Ints:
         decimals = np.zeros(len(texts), dtype=np.int64)
         owners = slice(None) if len(points) == len(texts) else np.searchsorted(commas, points)
         decimals[owners] = commas[owners] - points - 1
-        if decimals.max() < len(_SCALES) and (digits < (_LARGEST_NS // _SCALES)[decimals]).all():
+        if decimals.max() < len(_SCALES) and (digits < (LARGEST_NS // _SCALES)[decimals]).all():
             exact: Ints = digits * _SCALES[decimals]
             return exact
     return np.array([nanoseconds(bytes(text)) for text in texts], dtype=np.int64)

@@ -4,7 +4,10 @@ import re
 from array import array
 from typing import Any
 
+import numpy as np
+
 from gpuprof_analysis.traces.events import Slice
+from gpuprof_analysis.traces.intervals import Ints
 from gpuprof_analysis.traces.roles import Role, classify
 from gpuprof_protos.errors import FormatError
 
@@ -34,6 +37,15 @@ class Sites:
         known, add = self._known.get, self._add
         return [known((e.cat, e.name, e.pid, e.tid)) or add(e.cat, e.name, e.pid, e.tid) for e in slices]
 
+    def layers(self, sites: Ints) -> Ints:
+        return _look_up(self.layer_of, sites)
+
+    def roles(self, sites: Ints) -> Ints:
+        return _look_up(self.role_of, sites)
+
+    def row_numbers(self, sites: Ints) -> Ints:
+        return _look_up(self.row_of, sites)
+
     def _add(self, category: str | None, name: str | None, pid: object, tid: object) -> int:
         key, name = (category, name, pid, tid), name or ""
         # Frames are named after the address of their object, so many of those names never come again.
@@ -55,3 +67,7 @@ class Sites:
         if role.value & DESCRIBES_A_COLLECTIVE:
             self.of_collectives.add(site)
         return site
+
+
+def _look_up(column: "array[int]", sites: Ints) -> Ints:
+    return np.frombuffer(column, dtype=np.int64).take(sites)

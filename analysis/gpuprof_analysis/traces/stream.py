@@ -26,6 +26,7 @@ MAX_VALUE_BYTES = 16 << 20
 MAX_UNREADABLE = 10_000
 
 _SMALLEST_BATCH_BYTES = 1024
+_CHUNKS_SCANNED_AT_ONCE = 8
 _GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _EVENTS_KEY = b'"traceEvents"'
 _EVENT_KEY = re.compile(rb'"ph"\s*:')
@@ -34,7 +35,14 @@ _CUT_SHORT = "it is cut short"
 DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 Event = TypeVar("Event")
+Batch = TypeVar("Batch")
 Decode = Callable[[bytes], list[Event]]
+Scan = Callable[[bytes, int], tuple[Batch, int] | None]
+
+
+def json_array(values: bytes | memoryview) -> bytes:
+    text = b"".join((b"[", values, b"]"))
+    return text if text.isascii() else text.decode(errors="replace").encode()
 
 
 class TraceStream:
@@ -49,14 +57,23 @@ class TraceStream:
         self._chunks = self._unpacker.chunks()
         self._chunk_bytes, self._mended_bytes = chunk_bytes, 0
         self._text, self._at, self._is_final = b"", 0, False
+        self._dropped_bytes = self._scan_from = self._refusals = 0
         self._is_bare = self._open()
 
     def batches(self, decode: Decode[Event], decode_loosely: Decode[Event]) -> Iterator[list[Event]]:
         """Both are given JSON arrays. The second gets only single events that the first has refused."""
+        return self.scanned_batches(None, decode, decode_loosely)
+
+    def scanned_batches(
+        self, scan: Scan[Batch] | None, decode: Decode[Event], decode_loosely: Decode[Event]
+    ) -> Iterator[list[Event] | Batch]:
+        """`scan` is first offered the text as it is, with the place of the next event."""
         window = self._chunk_bytes
         try:
             while self._next_char(skipping=b",") != b"]":
-                if (events := self._batch(decode, window)) is not None:
+                if scan and (scanned := self._scanned(scan)) is not None:
+                    yield scanned
+                elif (events := self._batch(decode, window)) is not None:
                     window = min(2 * window, self._chunk_bytes)
                     yield events
                 elif window > _SMALLEST_BATCH_BYTES:
@@ -73,7 +90,7 @@ class TraceStream:
             self.damage = _CUT_SHORT
         except MalformedError:
             self.damage = "the keys after its events are not valid JSON"
-        self.damage = self._unpacker.damage or self.damage
+        self.damage, self._text = self._unpacker.damage or self.damage, b""
 
     def _open(self) -> bool:
         """Moves to the first event. True for a bare array."""
@@ -122,6 +139,19 @@ class TraceStream:
         if self._text[self._at :].strip(b" \t\r\n\0\x1a"):
             self.damage = "more text follows the end of the trace"
 
+    def _scanned(self, scan: Scan[Batch]) -> Batch | None:
+        """After each refusal in a row, twice as much text is left to the decoder."""
+        if self._dropped_bytes + self._at < self._scan_from:
+            return None
+        size = _CHUNKS_SCANNED_AT_ONCE * self._chunk_bytes
+        self._fill(size)
+        if result := scan(self._text, self._at):
+            self._refusals, (batch, self._at) = 0, result
+            return batch
+        self._scan_from = self._dropped_bytes + self._at + (size << self._refusals)
+        self._refusals += 1
+        return None
+
     def _batch(self, decode: Decode[Event], window: int) -> list[Event] | None:
         self._fill(window)
         text, stop = self._text, min(self._at + window, len(self._text))
@@ -130,9 +160,8 @@ class TraceStream:
             gap = _GAP.match(text, stop)
         if not gap:
             return None
-        piece = b"".join((b"[", memoryview(text)[self._at : stop + 1], b"]"))
         try:
-            events = decode(piece if piece.isascii() else piece.decode(errors="replace").encode())
+            events = decode(json_array(memoryview(text)[self._at : stop + 1]))
         except DECODE_ERRORS:
             return None
         self._at = gap.end()
@@ -204,4 +233,5 @@ class TraceStream:
                 break
             parts.append(chunk)
             held += len(chunk)
+        self._dropped_bytes += self._at
         self._text, self._at = b"".join(parts), 0
