@@ -112,7 +112,8 @@ class VitalsWriter:
 
     def _add_span(self, samples: list[Sample]) -> None:
         steps = self._steps
-        count, totals = steps.count, (gc_clock.total_ns[0] / 1e9, self._read_cpu_delay(), *self._nccl.read())
+        count, delay = steps.count, cpu_delay_seconds(self._sampler.native_thread)
+        totals = (gc_clock.total_ns[0] / 1e9, delay, *self._nccl.read())
         durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
         if self._spanned and durations:
             grown = (max(0.0, new - old) for old, new in zip(self._totals, totals, strict=True))
@@ -138,10 +139,6 @@ class VitalsWriter:
                 pause = (steps.number - len(durations) + 1 + durations.index(longest), longest)
                 self._pauses = sorted([*self._pauses, pause], key=lambda each: -each[1])[:_MOST_PAUSES]
         self._spanned, self._spanned_until, self._totals = count, ended_at, totals
-
-    def _read_cpu_delay(self) -> float:
-        threads = (each.native_id for each in threading.enumerate() if each.ident == self.training_thread)
-        return cpu_delay_seconds(next(threads, 0) or 0)
 
     def _look_for_stall(self, typical_seconds: float) -> Stall | None:
         steps = self._steps

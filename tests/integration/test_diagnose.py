@@ -7,6 +7,8 @@ import signal
 import pytest
 
 from gpuprof_client import RankResult
+from gpuprof_daemon import discovery
+from gpuprof_protos.vitals import unpack_spans
 from tests.support import nccl, needs
 from tests.support.machine import wait_until
 
@@ -39,6 +41,9 @@ def test_a_straggler_is_found_exported_and_captured_with_nobody_there(machine, c
     wait_until(lambda: daemon.samples("gpuprof_finding", kind="straggler", cause="compute", rank="2"))
     backward = [daemon.value("gpuprof_phase_seconds_total", phase="backward", rank=rank) for rank in "02"]
     assert backward[1] > 2 * backward[0] > 0
+    if os.path.exists("/proc/self/schedstat"):  # These ranks are forked, which changes their threads' ids.
+        (view, *_) = discovery.scan([machine.runtime_dir], with_vitals=True).ranks
+        assert any(span.cpu_delay_seconds for span in unpack_spans(view.vitals[2]))
     assert daemon.value("gpuprof_last_queued_collective", rank="0", group="gloo:1") > 5
     (capture,) = wait_until(lambda: [each for each in client.captures() if each.finished])
     assert capture.reason.startswith("straggler: rank 2 is slow")

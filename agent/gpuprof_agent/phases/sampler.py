@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from threading import get_ident
+from threading import get_ident, get_native_id
 
 from gpuprof_agent import failure, torch_private
 from gpuprof_agent.phases import probes
@@ -25,6 +25,8 @@ class Sampler:
         self.finished: deque[Timeline] = deque(maxlen=MOST_SAMPLES)
         self.thread: int | None = None
         """The training thread, once a step has ended."""
+        self.native_thread = 0
+        """The kernel's id for it. After a fork, `threading` may still give the parent's."""
         self._next_step = 0
         steps.on_due, steps.due = self._on_due, 1
 
@@ -48,7 +50,8 @@ class Sampler:
                 self._on_device.append(ended)
         while self._on_device and self._on_device[0].settle():
             self.finished.append(self._on_device.popleft())
-        self.thread = get_ident()
+        if self.thread != get_ident():
+            self.thread, self.native_thread = get_ident(), get_native_id()
         if failure.off_reason or not probes.installed:
             return
         if ended or self._next_step != number + 1:
