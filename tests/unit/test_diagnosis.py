@@ -95,6 +95,34 @@ def test_a_slowdown_keeps_its_step_and_phase_however_old(phase, cause, steps, on
     assert finding.since_step == pytest.approx(onset, abs=10)
 
 
+def test_a_small_slowdown_is_found_in_the_ranks_own_time_when_waits_jitter():
+    def slows(_, step):
+        return {"backward": 0.016 * (step >= 300), "wait": 0.03 * (step // 10 % 3 == 0)}
+
+    finding = only_finding(simulate(extra=slows))
+
+    assert (finding.kind, finding.phase) == ("slowdown", "backward")
+    assert finding.since_step == pytest.approx(300, abs=12)
+
+
+def test_a_small_rise_in_waits_after_a_short_past_is_not_a_slowdown_but_a_large_one_is():
+    def rises(seconds):
+        return simulate(steps=200, extra=lambda _, step: {"wait": seconds * (step > 25)})
+
+    assert diagnose(rises(0.02)).findings == []
+    assert only_finding(rises(0.05)).cause == "communication"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_first_word_on_a_rotating_straggler_is_that_it_rotates(seed):
+    def rotates(rank, step):
+        return {"forward": 0.025 * (step > 100 and random.Random(f"{seed} {step}").randrange(3) == rank)}
+
+    answers = (diagnose(simulate(3, steps, rotates)).findings for steps in range(126, 260, 7))
+
+    assert [finding.rotating for finding in next(filter(None, answers))] == [True]
+
+
 @pytest.mark.parametrize(
     "extra",
     [

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from gpuprof_daemon.diagnosis.result import LiveFinding
-from gpuprof_daemon.diagnosis.state import RankState
+from gpuprof_daemon.diagnosis.state import Captured, RankState
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 
@@ -31,7 +31,9 @@ def is_paused(rank: RankState) -> bool:
     return rank.step_age > max(3.0, 3 * rank.about.step_seconds)
 
 
-def find_hang(ranks: Sequence[RankState], patience: float | None) -> tuple[LiveFinding | None, str]:
+def find_hang(
+    ranks: Sequence[RankState], captured: Captured, patience: float | None
+) -> tuple[LiveFinding | None, str]:
     """A finding, or why a pause is not one. `patience` replaces the usual wait."""
     paused = (
         [rank for rank in ranks if rank.step_age > patience] if patience else list(filter(is_paused, ranks))
@@ -47,10 +49,14 @@ def find_hang(ranks: Sequence[RankState], patience: float | None) -> tuple[LiveF
         return None, f"{since}, while a capture is being saved"
     coupled = any(rank.about.has_process_group for rank in ranks)
     if not coupled and ranks[0].about.last_step_at:  # One replica's work is no excuse for another.
-        live = [rank for rank in live if _is_overdue(rank, patience)] or live
+        live = [rank for rank in live if _is_overdue(rank, captured, patience)] or live
     unable = [rank for rank in live if condition(rank) in _UNABLE]
-    overdue = [rank for rank in unable if rank.age(rank.report.heartbeat_at) > _patience(rank, patience) - 1]
-    if not overdue and not all(_is_overdue(rank, patience) for rank in live):
+    overdue = [
+        rank
+        for rank in unable
+        if rank.age(rank.report.heartbeat_at) > _patience(rank, captured, patience) - 1
+    ]
+    if not overdue and not all(_is_overdue(rank, captured, patience) for rank in live):
         working = [
             rank.rank for rank in live if _idle_for(rank) < rank.step_age - 3 or condition(rank) == "busy"
         ]
@@ -78,13 +84,12 @@ def condition(rank: RankState) -> str:
     return "busy" if not (stall := rank.vitals.stall) or stall.moving else "blocked"
 
 
-def _patience(rank: RankState, given: float | None) -> float:
+def _patience(rank: RankState, captured: Captured, given: float | None) -> float:
     """A pause like one that the job has come back from before is no hang."""
     if not rank.about.step_seconds:
         return given or _BEFORE_FIRST_STEP_SECONDS
-    usual = (
-        0 if rank.report.process == "stopped" else min(1.5 * rank.usual_pause_seconds, _LONG_PATIENCE_SECONDS)
-    )
+    pause = 0 if rank.report.process == "stopped" else captured.longest_other_pause(rank)
+    usual = min(1.5 * pause, _LONG_PATIENCE_SECONDS)
     return given or max(_PATIENCE_SECONDS, _PATIENCE_STEPS * rank.about.step_seconds, usual)
 
 
@@ -93,12 +98,12 @@ def _idle_for(rank: RankState) -> float:
     return min(rank.step_age, rank.age(stall.progress_at)) if stall else rank.step_age
 
 
-def _is_overdue(rank: RankState, given: float | None) -> bool:
+def _is_overdue(rank: RankState, captured: Captured, given: float | None) -> bool:
     if given:
         return _idle_for(rank) > min(given, rank.step_age - 3)
     if condition(rank) == "busy":
-        return _idle_for(rank) > max(_LONG_PATIENCE_SECONDS, _patience(rank, None))
-    return _idle_for(rank) > _patience(rank, None)
+        return _idle_for(rank) > max(_LONG_PATIENCE_SECONDS, _patience(rank, captured, None))
+    return _idle_for(rank) > _patience(rank, captured, None)
 
 
 def _may_be_idle(rank: RankState) -> bool:

@@ -10,6 +10,7 @@ from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, TOO_LITTLE_DATA, D
 from gpuprof_daemon.diagnosis.state import Captured, RankState, by_work
 from gpuprof_protos.ranks import format_ranks, name_ranks
 from gpuprof_protos.v1.node_pb2 import RankVitals
+from gpuprof_protos.vitals import PHASES, WAIT
 
 _MOST_SUSPECTS_CAPTURED = 3
 
@@ -29,11 +30,8 @@ def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagn
     if off := [rank.rank for rank in ranks if rank.about.error]:
         _admit(result, f"the agent is off in {name_ranks(off)}")
     captured = Captured(ranks)
-    for rank in ranks:
-        own = (seconds for step, seconds in rank.vitals.pauses if not captured.touches(step))
-        rank.usual_pause_seconds = max(own, default=0.0)
     if watched := [rank for rank in ranks if not rank.about.error]:
-        hung, pause = hang.find_hang(watched, patience)
+        hung, pause = hang.find_hang(watched, captured, patience)
         if hung:
             result.findings.append(hung)
         elif pause:
@@ -66,19 +64,20 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
         _admit(result, "too few steps have ended to judge its speed")
         return
     classes = by_work(ranks)
-    if len(ranks) > 1:
-        for peers in classes:
-            _compare(peers, captured, result)
+    settled = [_compare(peers, captured, result) for peers in classes if len(ranks) > 1]
     coupled = all(rank.about.has_process_group for rank in ranks)
     for peers in [max(classes, key=len)] if coupled else ([rank] for rank in ranks):
-        if (change := slowdown.find_change(peers[0], captured)) is None:
+        if (change := slowdown.find_change(peers, captured)) is None:
             continue
         explained = [each for each in result.findings if coupled or peers[0].rank in each.ranks]
         if sum(each.seconds_per_step or 0 for each in explained) > (change.after - change.before) / 3:
             explained[0].since_step = change.first_step
             explained[0].evidence.append(str(change))
+            continue
+        finding = slowdown.explain(change, ranks if coupled else peers, captured)
+        if not all(settled) and (finding.ranks or finding.phase == PHASES[WAIT]):
+            _admit(result, f"{change}; it is too soon to say which ranks are late, so try again shortly")
         else:
-            finding = slowdown.explain(change, ranks if coupled else peers, captured)
             finding.healthy_peer = finding.healthy_peer if finding.ranks else peers[0].rank
             if not coupled and len(ranks) > 1:
                 finding.ranks, finding.healthy_peer = [peers[0].rank], None
@@ -86,7 +85,8 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             result.findings.append(finding)
 
 
-def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> None:
+def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> bool:
+    """False if the next few samples are likely to name a straggler."""
     names = name_ranks(rank.rank for rank in peers)
     if not all(rank.vitals.phases_on for rank in peers):
         _admit(result, f"phases are switched off, so {names} cannot be compared")
@@ -105,6 +105,8 @@ def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> N
         for finding in comparison.findings or nccl_straggler.compare(peers, captured):
             finding.healthy_peer = next((rank.rank for rank in peers if rank.rank not in finding.ranks), None)
             result.findings.append(finding)
+        return comparison.is_settled
+    return True
 
 
 def _next_command(finding: LiveFinding, job_id: str) -> str:

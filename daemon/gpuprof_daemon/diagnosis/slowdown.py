@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState
-from gpuprof_daemon.diagnosis.straggler import WINDOW_SECONDS
+from gpuprof_daemon.diagnosis.straggler import WINDOW_SECONDS, most_grown
 from gpuprof_daemon.diagnosis.wording import name_and_cause, percent
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.vitals import INPUT, PHASES, WAIT, Span
 
-_SLOWER = 1.12
+_SLOWER, _BEYOND_DOUBT = 1.12, 1.3
+_SHORT_PAST_SECONDS = 3.5
 _LEAST_GROWTH_SECONDS = 0.001
 _FEWEST_STEPS = 10
 # Longer than the stragglers' window, which usually has the better evidence.
@@ -38,8 +39,46 @@ def has_a_past(rank: RankState, captured: Captured) -> bool:
     return sum(span.steps for span in captured.leave_out(rank.spans)) >= _FEWEST_STEPS
 
 
-def find_change(rank: RankState, captured: Captured) -> Change | None:
-    spans = captured.leave_out(rank.spans)
+def find_change(peers: Sequence[RankState], captured: Captured) -> Change | None:
+    """The peers move together, so any one's step times are those of all."""
+    spans = captured.leave_out(peers[0].spans)
+    change = _find_rise(spans)
+    if change and not _is_jitter(change, spans):
+        return change
+    # Waits jitter far more than work does, and can hide a rise that each rank's own time shows plainly.
+    rises = [_find_rise(_with_steady_waits(captured.leave_out(rank.spans))) for rank in _some(peers, 4)]
+    if not (found := [rise for rise in rises if rise]) or len(found) < len(rises):
+        return None
+    first_step = statistics.median_low(rise.first_step for rise in found)
+    before, after = (_quantile(half, 0.5) for half in _split(spans, first_step))
+    growth = min(rise.after - rise.before for rise in found)
+    return Change(first_step, before, after) if before and after - before > growth / 4 else None
+
+
+def _is_jitter(change: Change, spans: list[Span]) -> bool:
+    """A crowded machine makes small rises of its own, and a short past may have been a lucky one."""
+    before, after = _split(spans, change.first_step)
+    cost = change.after - change.before
+    past_seconds = sum(span.seconds for span in before)
+    is_doubtful = past_seconds < _SHORT_PAST_SECONDS or _delay(after) - _delay(before) > cost / 8
+    return is_doubtful and change.after < _BEYOND_DOUBT * change.before
+
+
+def _with_steady_waits(spans: list[Span]) -> list[Span]:
+    """As if each step had taken its own time, as last sampled, and the usual wait."""
+    wait = _quantile([span for span in spans if span.sampled_steps], 0.25, _phase_getter(WAIT))
+    steadied, seconds = [], 0.0
+    for span in spans:
+        if seconds := sum(span.phases) - span.phases[WAIT] + wait if span.sampled_steps else seconds:
+            steadied.append(span._replace(typical_seconds=seconds, seconds=seconds * span.steps))
+    return steadied
+
+
+def _some(peers: Sequence[RankState], most: int) -> Sequence[RankState]:
+    return peers[:: math.ceil(len(peers) / most)]
+
+
+def _find_rise(spans: list[Span]) -> Change | None:
     recent = next((spans[-count:] for count in range(1, len(spans)) if _is_enough(spans[-count:])), None)
     if recent is None:
         return None
@@ -63,7 +102,7 @@ def explain(change: Change, peers: Sequence[RankState], captured: Captured) -> L
     cost = change.after - change.before
     summary = f"the job is {percent(cost / change.before)} slower: {change}"
     finding = LiveFinding("slowdown", [], "unknown", summary, [], "", cost, since_step=change.first_step)
-    some = peers[:: max(1, len(peers) // _MOST_RANKS_READ)]
+    some = _some(peers, _MOST_RANKS_READ)
     halves = [_split(captured.leave_out(rank.spans), change.first_step) for rank in some]
     delay = statistics.median(_delay(after) - _delay(before) for before, after in halves)
     sampled = [[[span for span in half if span.sampled_steps] for half in pair] for pair in halves]
@@ -101,8 +140,8 @@ def _straggler_behind(
     waiting = [rank for rank, grown in growth.items() if grown[WAIT] > cost / 2]
     if not ranks or len(waiting) < len(ranks):
         return None
-    (before, after), grown = by_rank[ranks[0]], growth[ranks[0]]
-    phase = max(set(range(len(PHASES))) - {WAIT}, key=grown.__getitem__)
+    before, after = by_rank[ranks[0]]
+    phase = most_grown(after, before)
     name, cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
     summary = f"{name_ranks(ranks)} became slow in {name}, which costs {format_seconds(cost)} a step"
     evidence = [

@@ -20,8 +20,6 @@ class RankState:
         self.report = report
         self.about = report.rank
         self.rank = report.rank.rank
-        self.usual_pause_seconds = 0.0
-        """The longest that it has come back from, once those of our own captures have been left out."""
         try:
             self.vitals = _decode(report.vitals_json)
             if report.communicators_json and not any(group.waiting_in for group in self.vitals.groups):
@@ -62,6 +60,9 @@ class Captured:
 
     def touches(self, first_step: int, steps: int = 1) -> bool:
         return any(first < first_step + steps and first_step <= last for first, last in self._ranges)
+
+    def longest_other_pause(self, rank: RankState) -> float:
+        return max((seconds for step, seconds in rank.vitals.pauses if not self.touches(step)), default=0.0)
 
     def leave_out(self, spans: list[Span]) -> list[Span]:
         """A long span is kept: a capture is a small part of it."""

@@ -4,6 +4,7 @@ All ranks of a data-parallel job take the same time for a step. What differs is 
 step less its waits. A rank is late by as much as its own time exceeds the median rank's on that step.
 """
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ _LATE_SHARE_OF_STEP, _LATE_SECONDS = 0.10, 0.002
 # Shares of the sampled steps. Checkpoints and evaluations stay below the lower one.
 _NEARLY_ALWAYS, _OFTEN = 0.75, 0.4
 _LEAST_COST = 0.08
+_TOO_UNLIKELY = 0.005
 _GC_SHARE, _FEWEST_COLLECTIONS = 0.10, 3
 
 Phases = tuple[float, ...]
@@ -41,7 +43,7 @@ class _Step:
         return max(self.late, key=self.lateness.__getitem__)
 
     def worst_phase(self) -> int:
-        return _most_grown(self.phases[self.worst], self.usual())
+        return most_grown(self.phases[self.worst], self.usual())
 
     def usual(self) -> list[float]:
         """Each phase as the ranks that were not late had it."""
@@ -56,6 +58,8 @@ class Comparison:
     sampled_steps: int
     findings: list[LiveFinding]
     note: str = ""
+    is_settled: bool = True
+    """False while ranks have been late for too few steps to say which."""
 
 
 def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
@@ -68,19 +72,37 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
         against_fastest = [_judge(step.phases, 0.1, 2 * _LATE_SHARE_OF_STEP) for step in steps]
         if len(most := _nearly_always_late(against_fastest)) > len(peers) / 2:
             culprits, steps = most, against_fastest
-    late_counts: Counter[int] = Counter()
-    if not culprits:
-        late_steps = _late_for_one_reason(steps)
-        if not late_steps:
-            return Comparison(len(steps), _collects_garbage(spans, steps))
-        late_counts = Counter(step.worst for step in late_steps)
-        ((most_often, count),) = late_counts.most_common(1)
-        culprits = [most_often] if count >= 0.8 * len(late_steps) else []
     if culprits:
-        late_steps = [step for step in steps if not set(culprits).isdisjoint(step.late)]
-    delays = {rank: _per_step(recent, "cpu_delay_seconds") for rank, recent in spans.items()}
-    finding = _explain(culprits or sorted(late_counts), steps, late_steps, rotates=not culprits)
-    return _allow_for_cpus(finding, delays, steps, late_steps)
+        return _found(culprits, steps, spans)
+    if not (late_steps := _late_for_one_reason(steps)):
+        return Comparison(len(steps), _collects_garbage(spans, steps), is_settled=not _has_just_begun(steps))
+    counts = Counter(step.worst for step in late_steps)
+    ((most_often, count),) = counts.most_common(1)
+    is_mostly_one = count >= _NEARLY_ALWAYS * len(late_steps)
+    if is_mostly_one and _chance_in_rotation(count, len(late_steps), len(peers)) < _TOO_UNLIKELY:
+        return _found([most_often], steps, spans)
+    if is_mostly_one and _has_just_begun(steps):  # A few more samples will tell.
+        return Comparison(len(steps), [], is_settled=False)
+    if count >= 0.8 * len(late_steps):
+        return _found([most_often], steps, spans)
+    finding = _explain(sorted(counts), steps, late_steps, rotates=True)
+    return _allow_for_cpus(finding, spans, steps, late_steps)
+
+
+def _found(culprits: list[int], steps: list[_Step], spans: dict[int, list[Span]]) -> Comparison:
+    late_steps = [step for step in steps if not set(culprits).isdisjoint(step.late)]
+    return _allow_for_cpus(_explain(culprits, steps, late_steps, rotates=False), spans, steps, late_steps)
+
+
+def _has_just_begun(steps: list[_Step]) -> bool:
+    newest, oldest = steps[: len(steps) // 3], steps[-(len(steps) // 4) :]
+    return sum(not step.late for step in newest) <= 1 and sum(bool(step.late) for step in oldest) <= 1
+
+
+def _chance_in_rotation(count: int, steps: int, ranks: int) -> float:
+    """That some rank is the late one so often, if each step's is drawn by lot."""
+    ways = sum(math.comb(steps, hits) * (ranks - 1) ** (steps - hits) for hits in range(count, steps + 1))
+    return float(ranks * ways / ranks**steps)
 
 
 def _nearly_always_late(steps: list[_Step]) -> list[int]:
@@ -147,7 +169,7 @@ def _explain(ranks: list[int], steps: list[_Step], late_steps: list[_Step], *, r
     worst = [max(chosen.intersection(step.late), key=step.lateness.__getitem__) for step in late_steps]
     theirs = _medians([step.phases[rank] for step, rank in zip(late_steps, worst, strict=True)])
     usual = _medians([step.usual() for step in late_steps])
-    phase = _most_grown(theirs, usual)
+    phase = most_grown(theirs, usual)
     name, cause = name_and_cause(phase, uses_data_loader=theirs[INPUT] > 0)
     lateness = statistics.median(step.lateness[rank] for step, rank in zip(late_steps, worst, strict=True))
     cost = lateness * len(late_steps) / len(steps)
@@ -165,9 +187,10 @@ def _explain(ranks: list[int], steps: list[_Step], late_steps: list[_Step], *, r
 
 
 def _allow_for_cpus(
-    finding: LiveFinding, delays: dict[int, float], steps: list[_Step], late_steps: list[_Step]
+    finding: LiveFinding, spans: dict[int, list[Span]], steps: list[_Step], late_steps: list[_Step]
 ) -> Comparison:
     """A rank that waits for a CPU is late in whichever phase it happens to be."""
+    delays = {rank: _per_step(recent, "cpu_delay_seconds") for rank, recent in spans.items()}
     theirs = statistics.median(delays[rank] for rank in finding.ranks)
     others = [delay for rank, delay in delays.items() if rank not in finding.ranks]
     cost = finding.seconds_per_step or 0.0
@@ -210,7 +233,8 @@ def _collects_garbage(spans: dict[int, list[Span]], steps: list[_Step]) -> list[
     return [LiveFinding("straggler", ranks, "gc", summary, evidence, "", cost, PHASES[GC], rotates)]
 
 
-def _most_grown(theirs: Sequence[float], usual: Sequence[float]) -> int:
+def most_grown(theirs: Sequence[float], usual: Sequence[float]) -> int:
+    """Of a rank's own phases."""
     return max(set(range(len(PHASES))) - {WAIT}, key=lambda phase: theirs[phase] - usual[phase])
 
 
