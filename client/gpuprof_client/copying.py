@@ -1,7 +1,6 @@
 """Copy a capture out of the nodes' stores, checking each file on the way."""
 
 import fcntl
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,7 @@ from gpuprof_daemon.parts import Part, merge
 from gpuprof_daemon.store import encode_manifest
 from gpuprof_protos import manifest as manifest_format
 from gpuprof_protos.errors import FormatError, GpuprofError, UnreachableError, describe
-from gpuprof_protos.files import private_opener, remove, write_atomically
+from gpuprof_protos.files import private_opener, remove, sha256_of, write_atomically
 from gpuprof_protos.manifest import FAILED, ListedFile, RankResult
 from gpuprof_protos.v1.node_pb2 import ReadTraceRequest
 
@@ -102,10 +101,4 @@ def _open_alone(path: Path) -> BinaryIO:
 
 
 def _matches(path: Path, file: ListedFile) -> bool:
-    if not path.is_file() or path.stat().st_size != file.size:
-        return False
-    digest = hashlib.sha256()
-    with path.open("rb") as source:
-        while chunk := source.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest() == file.sha256
+    return path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256

@@ -1,6 +1,7 @@
 """Find live ranks by their pages. There is no registration, so it does not matter who starts first."""
 
 import contextlib
+import os
 import pwd
 import stat
 from collections import defaultdict
@@ -28,8 +29,8 @@ def own_runtime_dirs(candidates: list[Path]) -> list[Path]:
     return [directory for directory in candidates if places.check_runtime_dir(directory)]
 
 
-def runtime_dirs_by_user() -> dict[str, list[Path]]:
-    """Every user's default runtime directories, each only if it belongs to the uid in its name."""
+def runtime_dirs_by_user(own: list[Path]) -> dict[str, list[Path]]:
+    """Ours, and others' default runtime directories, each only if it belongs to the uid in its name."""
     found = defaultdict(list)
     for directory in (*places.SYSTEM_RUNTIME_ROOT.glob("*"), *places.SHARED_MEMORY.glob("gpuprof-*")):
         try:
@@ -38,7 +39,7 @@ def runtime_dirs_by_user() -> dict[str, list[Path]]:
             continue
         if stat.S_ISDIR(info.st_mode) and directory.name.removeprefix("gpuprof-") == str(info.st_uid):
             found[user_name(info.st_uid)].append(directory)
-    return found
+    return dict(sorted((found | {user_name(os.geteuid()): own}).items()))
 
 
 def user_name(uid: int) -> str:

@@ -1,6 +1,5 @@
 """Diagnose this node's jobs in the background, for /metrics and for automatic capture."""
 
-import os
 import time
 from pathlib import Path
 
@@ -30,7 +29,9 @@ class Watcher:
             return False
         began, found = time.thread_time(), []
         try:
-            for user, directories in self._directories().items():
+            own = discovery.own_runtime_dirs(self._runtime_dirs)
+            by_user = discovery.runtime_dirs_by_user(own).items() if self._all_users else [(None, own)]
+            for user, directories in by_user:
                 for ranks in job.by_job(read_vitals(directories, RanksRequest()).ranks).values():
                     try:
                         found.append((user, job.diagnose(ranks)))
@@ -41,10 +42,3 @@ class Watcher:
             interval = min((time.thread_time() - began) / _CPU_SHARE, _LONGEST_INTERVAL_SECONDS)
             self._due = time.monotonic() + interval
         return True
-
-    def _directories(self) -> dict[str | None, list[Path]]:
-        own = discovery.own_runtime_dirs(self._runtime_dirs)
-        if not self._all_users:
-            return {None: own}
-        by_user = discovery.runtime_dirs_by_user() | {discovery.user_name(os.geteuid()): own}
-        return {user: by_user[user] for user in sorted(by_user)}

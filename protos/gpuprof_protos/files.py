@@ -49,6 +49,16 @@ def read_small(path: Path, limit: int = 1 << 16) -> bytes:
         return os.read(descriptor, size)
 
 
+def sha256_of(path: Path) -> str:
+    import hashlib  # It loads OpenSSL, which a rank has no other need of.
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
     """Hold an exclusive lock. Without `wait`, raises BlockingIOError if someone else has it."""

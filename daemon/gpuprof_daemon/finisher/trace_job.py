@@ -1,7 +1,6 @@
 """Check one rank's trace in a child process, at low priority and with capped memory."""
 
 import contextlib
-import hashlib
 import multiprocessing
 import os
 import resource
@@ -15,7 +14,7 @@ from gpuprof_analysis.finishing import TraceFacts, finish_trace
 from gpuprof_daemon.finisher import nccl_trace, nsys_report
 from gpuprof_protos import nccl_recording
 from gpuprof_protos.errors import GpuprofError, describe
-from gpuprof_protos.files import private_opener, remove
+from gpuprof_protos.files import private_opener, remove, sha256_of
 from gpuprof_protos.manifest import file_names, report_name, trace_name
 from gpuprof_protos.nsys import ReportPointer
 from gpuprof_protos.outcome import RAW_TRACE_NAME
@@ -135,8 +134,4 @@ def _replacing(destination: Path) -> Iterator[BinaryIO]:
 
 
 def _describe_file(path: Path) -> StoredFile:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return StoredFile(path.name, path.stat().st_size, digest.hexdigest())
+    return StoredFile(path.name, path.stat().st_size, sha256_of(path))

@@ -1,6 +1,5 @@
 """Gather all sources for a scrape. One that fails is counted, and the others still answer."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,8 +54,8 @@ class NodeCollector(Collector):
             own = []
         if not self._all_users:
             return [self._user({}, own)]
-        by_user = discovery.runtime_dirs_by_user() | {discovery.user_name(os.geteuid()): own}
-        return [self._user({"user": name}, directories) for name, directories in sorted(by_user.items())]
+        by_user = discovery.runtime_dirs_by_user(own)
+        return [self._user({"user": name}, directories) for name, directories in by_user.items()]
 
     def _user(self, labels: dict[str, str], directories: list[Path]) -> User:
         found = discovery.scan(directories)
