@@ -1,9 +1,7 @@
 """Arming and diagnosing 1,024 simulated ranks on 128 real node services, and fetching 1 GB."""
 
 import contextlib
-import hashlib
 import json
-import os
 import statistics
 import sys
 import time
@@ -12,11 +10,9 @@ from pathlib import Path
 
 from benchmarks.driven_job import JOBS
 from benchmarks.figure import Figure
-from gpuprof_daemon.store import Record, Store
-from gpuprof_protos.manifest import CaptureOptions, Manifest, RankResult
-from gpuprof_protos.names import new_capture_id
 from tests.support.certificates import make_certificates, tls_flags
 from tests.support.machine import ROOT, Machine
+from tests.support.stored import store_capture
 
 FEW, MANY, ROUNDS = 13, 128, 5
 # A child's own count of its peak, because the one in its rusage starts from this process's.
@@ -84,21 +80,7 @@ def _measure(nodes: int) -> dict[str, float]:
 
 
 def _fetch(machine: Machine) -> Iterator[Figure]:
-    store, capture_id, block, digest = (
-        Store(machine.data_dir),
-        new_capture_id(),
-        os.urandom(10**6),
-        hashlib.sha256(),
-    )
-    for _ in range(1000):
-        digest.update(block)
-    name = "rank-0.pt.trace.json.gz"
-    result = RankResult(0, "h", "complete", trace=name, trace_bytes=10**9, trace_sha256=digest.hexdigest())
-    manifest = Manifest(capture_id, "j", 0, 1, time.time(), CaptureOptions(), [result], "complete")
-    manifest.finished_at = time.time()
-    store.create(Record(manifest, {}))
-    with (store.directory(capture_id) / name).open("wb") as file:
-        file.writelines([block] * 1000)
+    store_capture(machine.data_dir, megabytes=1000)
     certificates = make_certificates(machine.home / "certificates")
     daemon = machine.daemon("--grpc.listen-address=127.0.0.1:0", *tls_flags(certificates, "node")).process
     hosts = "--hosts=" + daemon.wait_for_output(r"commands on ([\d.:]+)")[1]

@@ -47,6 +47,20 @@ def test_every_query_of_the_dashboard_gives_data_for_a_real_job(machine):
         assert prometheus.await_result(query.replace("$job_id", job).replace("$__rate_interval", "1m"))
 
 
+def test_the_pod_monitor_fits_the_operators_schema():
+    from cloudcoil.models.prometheus_operator.v1 import PodMonitor  # Generated from it, and slow to import.
+
+    def fits(text):
+        monitor = yaml.safe_load(text)
+        return PodMonitor.model_validate(monitor).model_dump(by_alias=True, exclude_unset=True) == monitor
+
+    text = (DEPLOY / "kubernetes/podmonitor.yaml").read_text()
+    assert fits(text)
+    assert not fits(text.replace("interval", "intervall"))
+    with pytest.raises(ValueError, match="interval"):
+        fits(text.replace("15s", "often"))
+
+
 def test_the_kubernetes_job_fits_its_schema_and_its_monitor_finds_the_sidecars_port(tmp_path):
     text = (DEPLOY / "kubernetes/job.yaml").read_text()
     (tmp_path / "misspelt.yaml").write_text(text.replace("restartPolicy: Always", "restartPolcy: Always"))

@@ -13,8 +13,11 @@ import pytest
 
 from gpuprof_client import RankResult
 from tests.support import nccl, traces
+from tests.support.breaking_link import BreakingLink
 from tests.support.certificates import make_certificates, tls_flags
-from tests.support.machine import SCRIPTS, wait_until
+from tests.support.machine import SCRIPTS, Daemon, wait_until
+from tests.support.namespaces import Namespace
+from tests.support.stored import store_capture
 
 start_caller = nccl.start_caller
 
@@ -124,6 +127,35 @@ def test_a_restarted_node_is_waited_for_and_a_slow_or_dead_one_is_named(machine,
     assert second.address in diagnosis.json["unreachable"][0]
     only_there = machine.ctl("capture", "--ranks", "1", "--steps", "2", *flags)
     assert (only_there.code, second.address in only_there.stderr) == (1, True)
+
+
+def test_a_transfer_goes_on_where_it_was_each_time_the_link_breaks(machine, certificates):
+    node = Node(machine, "a", certificates)
+    stored = store_capture(Path(node.places["GPUPROF_DATA_DIR"]), megabytes=30)
+
+    with contextlib.closing(BreakingLink(node.port, bytes_a_connection=12 * 10**6)) as link:
+        fetched = machine.ctl("fetch", "--json", "--hosts", link.address, *tls_flags(certificates, "client"))
+
+    assert fetched.code == 0, fetched.stderr
+    assert Path(fetched.json["ranks"][0]["trace"]).read_bytes() == stored.read_bytes()
+    assert link.breaks >= 2
+
+
+def test_each_address_of_a_name_is_a_node(machine, certificates):
+    space = Namespace(machine)
+    (machine.home / "hosts").write_text("".join(f"127.0.0.{last} workers\n" for last in (1, 2, 3)))
+    space.run("mount", "--bind", machine.home / "hosts", "/etc/hosts")
+    for last in (1, 2):
+        places = {"GPUPROF_RUNTIME_DIR": f"/run/{last}", "GPUPROF_DATA_DIR": f"/var/tmp/{last}"}
+        listen = ["--web.listen-address=127.0.0.1:0", f"--grpc.listen-address=127.0.0.{last}:9878"]
+        Daemon(space.spawn(machine.bin / "gpuprofd", *listen, *tls_flags(certificates, "node"), **places))
+        space.spawn(sys.executable, SCRIPTS / "rank_without_torch.py", **places)
+    flags = ["--hosts=workers", *tls_flags(certificates, "client")]
+
+    space.wait_for_ranks(2, *flags)
+
+    listed = space.ctl("list", *flags)
+    assert (listed.code, "workers (127.0.0.3) cannot be reached" in listed.stderr) == (3, True)
 
 
 def test_clients_without_a_good_certificate_are_refused_and_told_why(machine, certificates):
