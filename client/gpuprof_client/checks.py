@@ -179,7 +179,7 @@ def _why_unlisted(process: psutil.Process, maps: str) -> tuple[str, str]:
 
 
 def _other_users() -> list[Check]:
-    others = sorted(discovery.runtime_dirs_by_user().keys() - {discovery.user_name(os.geteuid())})
+    others = sorted(discovery.runtime_dirs_by_user([]).keys() - {discovery.user_name(os.geteuid())})
     if not others:
         return []
     advice = (
