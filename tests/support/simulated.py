@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+from functools import partial
 
 from gpuprof_agent.history import History
 from gpuprof_daemon.diagnosis import job
@@ -14,7 +15,7 @@ NOW = 1e9
 
 
 def simulate(
-    ranks=4, steps=400, extra=lambda rank, step: {}, vitals=lambda rank: {}, cpu_delay=lambda rank: 0
+    ranks=4, steps=400, extra=lambda rank, step: {}, vitals=lambda rank: {}, cpu_delay=lambda rank, step: 0
 ):
     """A data-parallel job. `extra` gives the seconds that a rank adds to each phase of a step."""
     noise, rows = random.Random(0), []
@@ -31,7 +32,13 @@ def simulate(
             phases[WAIT] += longest - sum(phases)
         rows.append(own)
     return [
-        report(rank, ranks, *_record([row[rank] for row in rows], cpu_delay(rank)), steps, **vitals(rank))
+        report(
+            rank,
+            ranks,
+            *_record([row[rank] for row in rows], partial(cpu_delay, rank)),
+            steps,
+            **vitals(rank),
+        )
         for rank in range(ranks)
     ]
 
@@ -47,7 +54,9 @@ def _record(steps, cpu_delay):
         if sum(lengths := list(map(sum, waiting))) >= 1:
             times = (sum(lengths), statistics.median(lengths), sum(each[GC] for each in waiting))
             first_step, count = number - len(waiting) + 1, len(waiting)
-            history.add(Span(first_step, count, 1, clock, *times, cpu_delay * count, 0, 0, tuple(phases)))
+            history.add(
+                Span(first_step, count, 1, clock, *times, cpu_delay(number) * count, 0, 0, tuple(phases))
+            )
             waiting = []
     return b"".join(sample.pack() for sample in samples[-MOST_SAMPLES:]), history.pack()
 

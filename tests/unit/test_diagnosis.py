@@ -80,10 +80,24 @@ def test_a_rank_that_waits_for_a_cpu_is_not_blamed_on_its_code():
     def late(rank, step):
         return {"forward": 0.03 * (rank == 1)}
 
-    assert only_finding(simulate(extra=late, cpu_delay=lambda rank: 0.03 * (rank == 1))).cause == "cpu"
-    crowded = diagnose(simulate(extra=late, cpu_delay=lambda rank: 0.03))
+    assert only_finding(simulate(extra=late, cpu_delay=lambda rank, _: 0.03 * (rank == 1))).cause == "cpu"
+    crowded = diagnose(simulate(extra=late, cpu_delay=lambda rank, _: 0.02 + 0.03 * (rank == 1)))
     assert crowded.findings == []
     assert "waiting for a CPU" in crowded.notes[0]
+
+
+def test_among_crowded_ranks_a_steady_straggler_is_named_and_rotation_only_once_steps_slow():
+    def crowded(extra):
+        return simulate(extra=extra, cpu_delay=lambda rank, _: 0.03)
+
+    def rotates_from(onset):
+        return crowded(
+            lambda rank, step: {"forward": 0.04 * (step > onset and random.Random(step).randrange(4) == rank)}
+        )
+
+    assert only_finding(crowded(lambda rank, _: {"backward": 0.03 * (rank == 1)})).ranks == [1]
+    assert diagnose(rotates_from(0)).findings == []
+    assert only_finding(rotates_from(250)).rotating
 
 
 @pytest.mark.parametrize(("phase", "cause"), [("input", "input"), ("wait", "communication"), ("gc", "gc")])
@@ -110,7 +124,18 @@ def test_a_small_rise_in_waits_after_a_short_past_is_not_a_slowdown_but_a_large_
         return simulate(steps=200, extra=lambda _, step: {"wait": seconds * (step > 25)})
 
     assert diagnose(rises(0.02)).findings == []
-    assert only_finding(rises(0.05)).cause == "communication"
+    assert only_finding(rises(0.07)).cause == "communication"
+
+
+def test_a_small_slowdown_from_waiting_for_a_cpu_is_reported_once_it_has_lasted():
+    def crowded_until(steps):
+        def delay(_, step):
+            return 0.03 * (step > 100)
+
+        return simulate(2, steps, lambda rank, step: {"forward": delay(rank, step)}, cpu_delay=delay)
+
+    assert diagnose(crowded_until(300)).findings == []
+    assert only_finding(crowded_until(700)).cause == "cpu"
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gpuprof_daemon.diagnosis import hang, nccl_straggler, slowdown, straggler
+from gpuprof_daemon.diagnosis.change import find_change, has_a_past
 from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, TOO_LITTLE_DATA, Diagnosis, LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState, by_work
 from gpuprof_protos.ranks import format_ranks, name_ranks
@@ -60,22 +61,24 @@ def _admit(result: Diagnosis, note: str) -> None:
 
 
 def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) -> None:
-    if not ranks or not all(slowdown.has_a_past(rank, captured) for rank in ranks[:16]):
+    if not ranks or not all(has_a_past(rank, captured) for rank in ranks[:16]):
         _admit(result, "too few steps have ended to judge its speed")
         return
     classes = by_work(ranks)
-    settled = [_compare(peers, captured, result) for peers in classes if len(ranks) > 1]
+    comparisons = [_compare(peers, captured, result) for peers in classes if len(ranks) > 1]
+    is_settled = all(each.is_settled for each in comparisons)
+    suspect = next((each.doubted for each in comparisons if each.doubted), None)
     coupled = all(rank.about.has_process_group for rank in ranks)
     for peers in [max(classes, key=len)] if coupled else ([rank] for rank in ranks):
-        if (change := slowdown.find_change(peers, captured)) is None:
+        if (change := find_change(peers, captured)) is None:
             continue
         explained = [each for each in result.findings if coupled or peers[0].rank in each.ranks]
         if sum(each.seconds_per_step or 0 for each in explained) > (change.after - change.before) / 3:
             explained[0].since_step = change.first_step
             explained[0].evidence.append(str(change))
             continue
-        finding = slowdown.explain(change, ranks if coupled else peers, captured)
-        if not all(settled) and (finding.ranks or finding.phase == PHASES[WAIT]):
+        finding = slowdown.explain(change, ranks if coupled else peers, captured, suspect)
+        if not is_settled and (finding.ranks or finding.phase == PHASES[WAIT]):
             _admit(result, f"{change}; it is too soon to say which ranks are late, so try again shortly")
         else:
             finding.healthy_peer = finding.healthy_peer if finding.ranks else peers[0].rank
@@ -85,8 +88,7 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             result.findings.append(finding)
 
 
-def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> bool:
-    """False if the next few samples are likely to name a straggler."""
+def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> straggler.Comparison:
     names = name_ranks(rank.rank for rank in peers)
     if not all(rank.vitals.phases_on for rank in peers):
         _admit(result, f"phases are switched off, so {names} cannot be compared")
@@ -102,11 +104,12 @@ def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> b
         if peers[0].vitals.hides_waits and not any(span.nccl_seconds for span in peers[0].recent_spans):
             _admit(result, f"{names} wait on the GPU out of sight of phases; `run --nccl timing` shows that")
         result.notes += filter(None, [comparison.note])
-        for finding in comparison.findings or nccl_straggler.compare(peers, captured):
+        findings = comparison.findings or nccl_straggler.compare(peers, captured)
+        for finding in filter(None, [*findings, comparison.doubted]):
             finding.healthy_peer = next((rank.rank for rank in peers if rank.rank not in finding.ranks), None)
-            result.findings.append(finding)
-        return comparison.is_settled
-    return True
+        result.findings += findings
+        return comparison
+    return straggler.Comparison(0, [])
 
 
 def _next_command(finding: LiveFinding, job_id: str) -> str:
