@@ -81,6 +81,8 @@ ODDITIES = [
     {"event": '"ph": "X", "cat": "cpu_op", "ts": 3, "dur": 1,\n    "name": "late name", "pid": 1, "tid": 7'},
     {"event": '"name": "early name", "ph": "X", "cat": "cpu_op", "ts": 3, "dur": 1, "pid": 1, "tid": 7'},
     {"event": '"ph": "?"'},
+    {"event": '"{": 1, "ph": "X", "cat": "cpu_op", "ts": 3, "dur": 1,\n    "args": {\n      "a": 1\n    }'},
+    {"event": '"{": 1, "ph": "i", "ts": 3.000,\n    "args": {\n      "Total Allocated": 9\n    }'},
 ]
 
 
@@ -125,7 +127,7 @@ def test_each_of_torchs_layouts_is_scanned(text, chunk_bytes):
 
 
 @pytest.mark.parametrize("oddity", ODDITIES, ids=ascii)
-@settings(max_examples=6)
+@settings(max_examples=8)
 @given(data=st.data(), chunk_bytes=st.integers(50, 3000))
 def test_what_the_scanner_does_not_expect_changes_nothing(oddity, data, chunk_bytes):
     text = data.draw(torch_traces([oddity] * 2))

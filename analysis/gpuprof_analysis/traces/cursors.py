@@ -38,11 +38,21 @@ def word(text: bytes) -> np.uint64:
 
 
 def holds(text: bytes, starts: Ints, expected: bytes) -> Flags:
-    """`expected` has at least 8 bytes."""
-    same = np.ones(len(starts), np.bool_)
-    for at in {*range(0, len(expected) - 8, 8), len(expected) - 8}:
-        same &= pieces(text, starts + at, 8).view("<u8")[:, 0] == word(expected[at : at + 8])
+    width = (len(expected) + 7) // 8 * 8
+    words, same = pieces(text, starts, width).view("<u8"), np.ones(len(starts), np.bool_)
+    for column, at in zip(words.T, range(0, width, 8), strict=True):
+        part = expected[at : at + 8]
+        same &= column & word(b"\xff" * len(part)) == word(part)
     return same
+
+
+def find_apart(characters: NDArray[np.uint8], wanted: bytes) -> Ints:
+    """Its places, but only the last in each 16 bytes. That takes two thirds of the time of finding all."""
+    bits = np.packbits(characters == ord(wanted))
+    groups = np.append(bits, np.zeros(len(bits) % 2, np.uint8)).view(">u2")
+    filled = np.flatnonzero(groups.view(np.uint16) != 0)
+    places: Ints = filled * 16 + 15 - _LOW_ZERO_BITS.take(groups.take(filled))
+    return places
 
 
 def ends_of_numbers(text: bytes, starts: Ints) -> Ints:

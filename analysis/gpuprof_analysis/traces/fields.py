@@ -9,9 +9,9 @@ from gpuprof_analysis.traces.cursors import Cursors, MismatchError, ends_of_numb
 from gpuprof_analysis.traces.intervals import Flags, Ints
 from gpuprof_analysis.traces.numbers import LARGEST_NS
 
-START_KEY = b'"ts": '
-START = re.compile(START_KEY + rb'\d+(\.\d{3})?(\s*,\s+"args": )\{')
-START_AND_DURATION = re.compile(START_KEY + rb'\d+(\.\d{3})?(,\s+"dur": )[\d.]+(\s*,\s+"args": )\{')
+_COLON, _START_KEY = b": ", b'"ts": '
+START = re.compile(_START_KEY + rb'\d+(\.\d{3})?(\s*,\s+"args": )\{')
+START_AND_DURATION = re.compile(_START_KEY + rb'\d+(\.\d{3})?(,\s+"dur": )[\d.]+(\s*,\s+"args": )\{')
 
 
 def read_times(text: bytes, events: Ints, arguments: Ints, layout: re.Pattern[bytes]) -> list[Ints]:
@@ -28,7 +28,7 @@ def read_times(text: bytes, events: Ints, arguments: Ints, layout: re.Pattern[by
         cursors.literal(separator)
         columns.append(_nanoseconds(cursors, has_decimals=bool(decimals)))
     columns.append(cursors.places)
-    cursors.literal(START_KEY)
+    cursors.literal(_START_KEY)
     return columns
 
 
@@ -36,13 +36,11 @@ def read_argument(text: bytes, key: bytes, starts: Ints, ends: Ints, alike: Ints
     """A whole number from each list of arguments. `alike` names one likely to have it at the same place."""
     places = _find(text, key, starts, ends, alike)
     present, values = np.flatnonzero(places >= 0), np.full(len(places), default)
-    number_ends = ends_of_numbers(text, places.take(present) + len(key + b": "))
+    number_ends = ends_of_numbers(text, places.take(present) + len(key + _COLON))
     following = np.frombuffer(text, np.uint8).take(number_ends)
     if ((following != ord(",")) & (following != ord("\n"))).any():
         raise MismatchError
-    cursors = Cursors(text, number_ends)
-    values[present] = cursors.integers()
-    cursors.literal(b": ")
+    values[present] = Cursors(text, number_ends).integers()
     return values
 
 
@@ -65,7 +63,10 @@ def _find(text: bytes, key: bytes, starts: Ints, ends: Ints, alike: Ints) -> Int
         places[chosen] = np.fromiter(found, np.int64)
 
     search(alike == np.arange(len(alike)))
-    guesses = np.clip(starts + (places - starts).take(alike), starts, np.maximum(starts, ends - len(key)))
-    places = np.where(holds(text, guesses, key), guesses, -1)
-    search(places < 0)
+    guesses = np.maximum(np.minimum(starts + (places - starts).take(alike), ends - len(key)), starts)
+    places = np.where(holds(text, guesses, key + _COLON), guesses, -1)
+    if (missed := places < 0).any():
+        search(missed)
+        if not holds(text, places[missed & (places >= 0)], key + _COLON).all():
+            raise MismatchError
     return places

@@ -14,7 +14,6 @@ from gpuprof_analysis.traces.intervals import Ints
 _BLOCK_BYTES = 64
 _SLOT_BITS = 14
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_WEIGHTS = np.cumprod(np.full(_BLOCK_BYTES // 8, _ODD))
 
 
 def by_equal_value(values: NDArray[Any]) -> Ints:
@@ -39,7 +38,7 @@ def by_equal_text(text: bytes, starts: Ints, ends: Ints) -> Ints:
     places[first_blocks + counts - 1] = ends - _BLOCK_BYTES
     blocks = pieces(text, places, _BLOCK_BYTES).view("<u8")
 
-    guesses = by_equal_value(np.add.reduceat(blocks @ _WEIGHTS, first_blocks))
+    guesses = by_equal_value(np.add.reduceat(blocks.ravel(), first_blocks * blocks.shape[1]))
     guesses = np.where(lengths.take(guesses) == lengths, guesses, indices)
     theirs = blocks.take(first_blocks.take(guesses).take(owners) + ordinals, axis=0)
     alone = owners.take(np.flatnonzero(blocks != theirs) // blocks.shape[1])

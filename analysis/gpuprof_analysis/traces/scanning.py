@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuprof_analysis.traces.cursors import Cursors, MismatchError, pieces, word
+from gpuprof_analysis.traces.cursors import Cursors, MismatchError, find_apart, pieces, word
 from gpuprof_analysis.traces.events import NO_CORRELATION, Allocation, EventDecoder, Slice
 from gpuprof_analysis.traces.fields import START, START_AND_DURATION, read_argument, read_times
 from gpuprof_analysis.traces.intervals import Ints
@@ -69,10 +69,10 @@ class Scanner:
     def scan(self, text: bytes, start: int) -> tuple[Scanned, int] | None:
         """The whole events from `start`, and where the next one begins."""
         try:
-            events, phases, following = _find_events(text, start)
-            is_flat = events.last_braces == events.firsts
-            is_slice, is_instant = phases == word(_PHASE % b"X"), (phases == word(_PHASE % b"i")) & ~is_flat
-            is_flow = ((phases == word(_PHASE % b"s")) | (phases == word(_PHASE % b"f"))) & is_flat
+            events, phases, braces, following = _find_events(text, start)
+            is_slice = phases == word(_PHASE % b"X")
+            is_instant = (phases == word(_PHASE % b"i")) & (braces == 2)
+            is_flow = ((phases == word(_PHASE % b"s")) | (phases == word(_PHASE % b"f"))) & (braces == 1)
             Cursors(text, events.ends[is_slice | is_instant]).literal(_END_OF_ARGUMENTS + b"\n  }")
             self._check_unwanted(text, events.only(~(is_slice | is_instant | is_flow)))
             slices, collectives = self._read_slices(text, events.only(is_slice))
@@ -124,22 +124,23 @@ class Scanner:
         return events
 
 
-def _find_events(text: bytes, start: int) -> tuple[_Events, Any, int]:
-    """Also each event's `"ph"` as a word, if that comes first, and where the event after them begins."""
+def _find_events(text: bytes, start: int) -> tuple[_Events, Any, Ints, int]:
+    """Also each one's `"ph"` as a word if that comes first, its count of braces, and where the next begins."""
     following = text.rfind(_GAP + b"{", start, len(text) - len(_OPENING + _PHASE)) + len(_GAP)
     characters = np.frombuffer(text, np.uint8)[start : following + 1]
     # A crash can leave a hole of zeros in a file.
     if following < start + len(_GAP) or characters[0] != ord("{") or not characters.min():
         raise MismatchError
-    braces = np.flatnonzero(characters == ord("{")) + start
+    # torch puts no brace near an event's own. One that hid it would make two events fail to decode as one.
+    braces = find_apart(characters, b"{") + start
     around = pieces(text, np.maximum(braces - len(_GAP), 0), 24).view("<u8")
-    around[0, 1:] = pieces(text, braces[:1], 16).view("<u8")
+    braces[0], around[0, 1:] = start, pieces(text, np.array([start]), 16).view("<u8")
     around[0, 0] = word(_GAP)
     bounds = np.flatnonzero(around[:, 0] == word(_GAP))
     _, openings, phases = around.take(bounds[:-1], axis=0).T
     firsts = braces.take(bounds)
     events = _Events(firsts[:-1], braces.take(bounds[1:] - 1), firsts[1:] - len(b",\n  "))
-    return events, phases * (openings == word(_OPENING)), following
+    return events, phases * (openings == word(_OPENING)), np.diff(bounds), following
 
 
 def _read_allocations(text: bytes, instants: _Events) -> list[Ints]:
