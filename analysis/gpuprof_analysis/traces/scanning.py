@@ -125,7 +125,7 @@ class Scanner:
 
 
 def _find_events(text: bytes, start: int) -> tuple[_Events, Any, Ints, int]:
-    """Also each one's `"ph"` as a word if that comes first, its count of braces, and where the next begins."""
+    """Also each one's `"ph"` as a word if that comes first, its count of braces, and where they end."""
     following = text.rfind(_GAP + b"{", start, len(text) - len(_OPENING + _PHASE)) + len(_GAP)
     characters = np.frombuffer(text, np.uint8)[start : following + 1]
     # A crash can leave a hole of zeros in a file.
