@@ -35,7 +35,11 @@ class Watcher:
                 for ranks in job.by_job(read_vitals(directories, RanksRequest()).ranks).values():
                     try:
                         found.append((user, job.diagnose(ranks)))
-                    except (ArithmeticError, ValueError) as error:  # One job's page must not blind the rest.
+                    except (
+                        ArithmeticError,
+                        LookupError,
+                        ValueError,
+                    ) as error:  # One job must not hide the rest.
                         self._errors.note("diagnosis", f"job {ranks[0].about.job_id}: {error!r}")
         finally:
             self.latest = found

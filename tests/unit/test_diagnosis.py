@@ -12,7 +12,7 @@ from gpuprof_client.top_view import lay_out
 from gpuprof_daemon.diagnosis.job import by_job
 from gpuprof_daemon.planning import choose_job
 from gpuprof_protos.errors import UsageError
-from gpuprof_protos.vitals import Group, Stall
+from gpuprof_protos.vitals import Group, Sample, Stall
 from tests.support.simulated import NOW, diagnose, report, simulate
 
 
@@ -67,13 +67,14 @@ def test_only_ranks_that_do_the_same_work_are_compared():
     assert only_finding(stages).ranks == [3]
 
 
-def test_a_stage_that_becomes_slow_is_named_although_it_has_no_peer():
+@pytest.mark.parametrize("stages", [4, 40])
+def test_a_stage_that_becomes_slow_is_named_although_it_has_no_peer(stages):
     def slows(rank, step):
-        return {"backward": 0.04 * (rank == 2 and step > 250)}
+        return {"backward": 0.04 * (rank == 3 and step > 250)}
 
-    finding = only_finding(simulate(extra=slows, vitals=lambda rank: {"work": f"stage {rank}"}))
+    finding = only_finding(simulate(stages, extra=slows, vitals=lambda rank: {"work": f"stage {rank}"}))
 
-    assert (finding.kind, finding.ranks, finding.phase) == ("straggler", [2], "backward")
+    assert (finding.kind, finding.ranks, finding.phase) == ("straggler", [3], "backward")
 
 
 def test_a_rank_that_waits_for_a_cpu_is_not_blamed_on_its_code():
@@ -100,6 +101,30 @@ def test_among_crowded_ranks_a_steady_straggler_is_named_and_rotation_only_once_
     assert only_finding(rotates_from(250)).rotating
 
 
+def test_among_crowded_ranks_the_costliest_is_named_at_its_true_cost_even_if_a_sample_is_missing():
+    def finding_with(extra):
+        reports = simulate(12, 200, lambda rank, _: extra.get(rank, {}), cpu_delay=lambda *_: 0.02)
+        reports[5].samples = reports[5].samples[: -len(Sample(1, 0, (0,) * 7).pack())]
+        return only_finding(reports)
+
+    assert finding_with({1: {"input": 0.08}, 5: {"backward": 0.2}}).ranks == [5]
+    offset = finding_with({5: {"input": 0.05, "backward": -0.03}})
+    assert (offset.ranks, offset.seconds_per_step) == ([5], pytest.approx(0.02, rel=0.15))
+
+
+def test_a_slower_network_is_not_blamed_on_a_rank_that_was_always_a_little_late():
+    def extra(rank, step):
+        return {"forward": 0.03 * (rank == 2), "wait": 0.04 * (step > 400)}
+
+    assert only_finding(simulate(4, 600, extra, cpu_delay=lambda *_: 0.025)).cause == "communication"
+
+
+def test_a_rank_that_has_only_just_become_late_is_not_called_healthy():
+    reports = simulate(2, 335, lambda rank, step: {"forward": 0.05 * (step > 300 and rank == 1)})
+
+    assert diagnose(reports).verdict == "too_little_data"
+
+
 @pytest.mark.parametrize(("phase", "cause"), [("input", "input"), ("wait", "communication"), ("gc", "gc")])
 @pytest.mark.parametrize(("steps", "onset"), [(400, 300), (6000, 1000)])
 def test_a_slowdown_keeps_its_step_and_phase_however_old(phase, cause, steps, onset):
@@ -119,11 +144,12 @@ def test_a_small_slowdown_is_found_in_the_ranks_own_time_when_waits_jitter():
     assert finding.since_step == pytest.approx(300, abs=12)
 
 
-def test_a_small_rise_in_waits_after_a_short_past_is_not_a_slowdown_but_a_large_one_is():
-    def rises(seconds):
-        return simulate(steps=200, extra=lambda _, step: {"wait": seconds * (step > 25)})
+def test_a_small_rise_in_waits_after_a_short_past_is_a_slowdown_only_once_it_has_lasted():
+    def rises(seconds, steps=200):
+        return simulate(steps=steps, extra=lambda _, step: {"wait": seconds * (step > 25)})
 
-    assert diagnose(rises(0.02)).findings == []
+    assert diagnose(rises(0.02)).verdict == "too_little_data"
+    assert only_finding(rises(0.02, steps=700)).cause == "communication"
     assert only_finding(rises(0.07)).cause == "communication"
 
 
@@ -134,7 +160,7 @@ def test_a_small_slowdown_from_waiting_for_a_cpu_is_reported_once_it_has_lasted(
 
         return simulate(2, steps, lambda rank, step: {"forward": delay(rank, step)}, cpu_delay=delay)
 
-    assert diagnose(crowded_until(300)).findings == []
+    assert diagnose(crowded_until(300)).verdict == "too_little_data"
     assert only_finding(crowded_until(700)).cause == "cpu"
 
 

@@ -1,6 +1,7 @@
 """Take the numbers out of events that are laid out as torch writes them, without an object for each.
 
-This is only a shortcut. Whatever it does not recognise is decoded as JSON, to the same result.
+This is only a shortcut: whatever it does not recognise is decoded as JSON. A sound file gives the same
+result either way. Damage in flow events, or in arguments that are not looked for, can pass unnoticed.
 
     {
       "ph": "X", "cat": "kernel", "name": "gemm", "pid": 1, "tid": 7,   <- its head, decoded once

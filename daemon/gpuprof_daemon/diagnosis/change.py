@@ -23,6 +23,7 @@ class Change:
     first_step: int
     before: float
     after: float
+    may_pass: bool = False
 
     def __str__(self) -> str:
         return (
@@ -38,29 +39,32 @@ def has_a_past(rank: RankState, captured: Captured) -> bool:
 def find_change(peers: Sequence[RankState], captured: Captured) -> Change | None:
     """The peers move together, so any one's step times are those of all."""
     spans = captured.leave_out(peers[0].spans)
-    change = _find_rise(spans)
-    if change and not _is_jitter(change.first_step, change.before, change.after, spans):
-        return change
-    # Waits jitter far more than work does, and can hide a rise that each rank's own time shows plainly.
+    if change := _find_rise(spans):
+        change.may_pass = _may_pass(change.first_step, change.before, change.after, spans)
+    return change if change and not change.may_pass else _rise_in_own_time(peers, captured, spans) or change
+
+
+def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: list[Span]) -> Change | None:
+    """Waits jitter far more than work does, and can hide a rise that each rank's own time shows plainly."""
     rises = [_find_rise(_with_steady_waits(captured.leave_out(rank.spans))) for rank in spread_over(peers, 4)]
-    if not (found := [rise for rise in rises if rise]) or len(found) < len(rises):
+    if len(found := [rise for rise in rises if rise]) < len(rises):
         return None
     first_step = statistics.median_low(rise.first_step for rise in found)
     before, after = (_quantile(half, 0.5) for half in around(spans, first_step))
     growth = min(rise.after - rise.before for rise in found)
-    if not before or after - before < growth / 4 or _is_jitter(first_step, before, before + growth, spans):
+    if not before or after - before < growth / 4:
         return None
-    return Change(first_step, before, after)
+    return Change(first_step, before, after, _may_pass(first_step, before, before + growth, spans))
 
 
-def _is_jitter(first_step: int, usual: float, level: float, spans: list[Span]) -> bool:
-    """A short past may have been a lucky one, and a crowded machine makes passing rises of its own."""
+def _may_pass(first_step: int, usual: float, level: float, spans: list[Span]) -> bool:
+    """A short past may have been a lucky one, and a crowded machine makes small rises of its own."""
+    lasted = sum(span.seconds for span in spans if span.first_step >= first_step)
+    if lasted > _PASSING_SECONDS or level > _BEYOND_DOUBT * usual:
+        return False
     before, after = around(spans, first_step)
-    is_recent = sum(span.seconds for span in spans if span.first_step >= first_step) < _PASSING_SECONDS
-    return level < _BEYOND_DOUBT * usual and (
-        sum(span.seconds for span in before) < _SHORT_PAST_SECONDS
-        or (is_recent and delay_per_step(after) - delay_per_step(before) > (level - usual) / 8)
-    )
+    is_crowded = delay_per_step(after) - delay_per_step(before) > (level - usual) / 8
+    return is_crowded or sum(span.seconds for span in before) < _SHORT_PAST_SECONDS
 
 
 def _with_steady_waits(spans: list[Span]) -> list[Span]:
@@ -74,7 +78,7 @@ def _with_steady_waits(spans: list[Span]) -> list[Span]:
 
 
 def spread_over(peers: Sequence[RankState], most: int) -> Sequence[RankState]:
-    return peers[:: math.ceil(len(peers) / most)]
+    return peers[:: max(1, len(peers) // most)]
 
 
 def _find_rise(spans: list[Span]) -> Change | None:

@@ -30,18 +30,26 @@ def slow_in_one_phase(steps: list[Step], delays: Delays) -> tuple[list[int], lis
         or statistics.median(delays.values()) < _CROWDED_SHARE_OF_STEP * usual_step
     ):
         return None
-    suspects = set(late_on(0.5, _judge_all(steps, lambda rank, split: own_seconds(split) - delays[rank])))
-    for phase in OWN_PHASES if suspects else ():
-        judged = _judge_all(steps, _phase_getter(phase))
-        culprits = [
-            rank
-            for rank in late_on(NEARLY_ALWAYS, judged)
-            if rank in suspects
-            and statistics.median(step.lateness[rank] for step in judged) > _CLEAR_SHARE_OF_STEP * usual_step
-        ]
-        if culprits:
-            return culprits, judged
-    return None
+    whole = _judge_all(steps, lambda rank, split: own_seconds(split) - delays[rank])
+    if not (suspects := set(late_on(0.5, whole))):
+        return None
+    by_phase = [_judge_all(steps, _only(phase)) for phase in OWN_PHASES]
+    excesses = [_clear_excesses(judged, suspects, usual_step) for judged in by_phase]
+    worst, judged = max(
+        zip(excesses, by_phase, strict=True), key=lambda each: max(each[0].values(), default=0)
+    )
+    # What a rank gains in its other phases costs the step nothing.
+    for step, overall in zip(judged, whole, strict=True):
+        step.lateness = {rank: min(late, overall.lateness[rank]) for rank, late in step.lateness.items()}
+    return (sorted(worst), judged) if worst else None
+
+
+def _clear_excesses(steps: list[Step], suspects: set[int], usual_step: float) -> dict[int, float]:
+    excesses = {
+        rank: statistics.median(step.lateness[rank] for step in steps if rank in step.lateness)
+        for rank in suspects.intersection(late_on(NEARLY_ALWAYS, steps))
+    }
+    return {rank: excess for rank, excess in excesses.items() if excess > _CLEAR_SHARE_OF_STEP * usual_step}
 
 
 def may_explain(cost: float, ranks: list[int], delays: Delays, *, is_steady: bool) -> bool:
@@ -69,7 +77,7 @@ def _judge_all(steps: list[Step], time_of: Callable[[int, Phases], float]) -> li
     ]
 
 
-def _phase_getter(phase: int) -> Callable[[int, Phases], float]:
+def _only(phase: int) -> Callable[[int, Phases], float]:
     return lambda _, split: split[phase]
 
 

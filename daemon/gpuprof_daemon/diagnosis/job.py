@@ -78,8 +78,8 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             explained[0].evidence.append(str(change))
             continue
         finding = slowdown.explain(change, ranks if coupled else peers, captured, suspect)
-        if not is_settled and (finding.ranks or finding.phase == PHASES[WAIT]):
-            _admit(result, f"{change}; it is too soon to say which ranks are late, so try again shortly")
+        if change.may_pass or (not is_settled and (finding.ranks or finding.phase == PHASES[WAIT])):
+            _admit(result, f"{change}; it is too soon to say why, so try again within a minute")
         else:
             finding.healthy_peer = finding.healthy_peer if finding.ranks else peers[0].rank
             if not coupled and len(ranks) > 1:
@@ -103,6 +103,8 @@ def _compare(peers: list[RankState], captured: Captured, result: Diagnosis) -> s
             _admit(result, f"there are only {counts} needed to compare {names}; try again shortly")
         if peers[0].vitals.hides_waits and not any(span.nccl_seconds for span in peers[0].recent_spans):
             _admit(result, f"{names} wait on the GPU out of sight of phases; `run --nccl timing` shows that")
+        if not comparison.is_settled:
+            _admit(result, f"some of {names} were late on the last few sampled steps; try again shortly")
         result.notes += filter(None, [comparison.note])
         findings = comparison.findings or nccl_straggler.compare(peers, captured)
         for finding in filter(None, [*findings, comparison.doubted]):

@@ -85,7 +85,7 @@ def late_on(share: float, steps: list[Step]) -> list[int]:
     return sorted(rank for rank, count in counts.items() if count >= share * len(steps))
 
 
-def own_seconds(phases: Phases) -> float:
+def own_seconds(phases: Sequence[float]) -> float:
     return sum(phases) - phases[WAIT]
 
 

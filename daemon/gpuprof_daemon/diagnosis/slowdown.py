@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuprof_daemon.diagnosis.change import Change, around, delay_per_step, spread_over, usual_phases
-from gpuprof_daemon.diagnosis.lateness import OWN_PHASES, most_grown
+from gpuprof_daemon.diagnosis.lateness import OWN_PHASES, most_grown, own_seconds, recent_steps
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState
 from gpuprof_daemon.diagnosis.wording import name_and_cause, percent
@@ -13,23 +13,31 @@ from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.vitals import INPUT, PHASES, WAIT
 
-_MOST_RANKS_READ = 16
+_FEW_RANKS = 16
 
 
 def explain(
     change: Change, peers: Sequence[RankState], captured: Captured, suspect: LiveFinding | None
 ) -> LiveFinding:
     """`suspect` is a straggler that was doubted. It is believed if nothing else accounts for the change."""
+    finding = _explain(change, spread_over(peers, _FEW_RANKS), captured, suspect)
+    if finding.phase == PHASES[WAIT] and len(peers) >= 2 * _FEW_RANKS:  # They may wait for one of the rest.
+        return _explain(change, peers, captured, suspect)
+    return finding
+
+
+def _explain(
+    change: Change, peers: Sequence[RankState], captured: Captured, suspect: LiveFinding | None
+) -> LiveFinding:
     cost = change.after - change.before
     summary = f"the job is {percent(cost / change.before)} slower: {change}"
     finding = LiveFinding("slowdown", [], "unknown", summary, [], "", cost, since_step=change.first_step)
-    some = spread_over(peers, _MOST_RANKS_READ)
-    halves = [around(captured.leave_out(rank.spans), change.first_step) for rank in some]
+    halves = [around(captured.leave_out(rank.spans), change.first_step) for rank in peers]
     delay = statistics.median(delay_per_step(after) - delay_per_step(before) for before, after in halves)
     sampled = [[[span for span in half if span.sampled_steps] for half in pair] for pair in halves]
     by_rank = {
         rank.rank: (usual_phases(before), usual_phases(after))
-        for rank, (before, after) in zip(some, sampled, strict=True)
+        for rank, (before, after) in zip(peers, sampled, strict=True)
         if before and after
     }
     if not (pairs := list(by_rank.values())):
@@ -43,7 +51,9 @@ def explain(
     if culprit := _straggler_behind(change, by_rank):
         return culprit
     on_all = max(min(new[each] - old[each] for old, new in pairs) for each in OWN_PHASES)
-    if suspect and (suspect.seconds_per_step or 0) > cost / 2 > max(on_all, 2 * delay):
+    if suspect and (suspect.seconds_per_step or 0) > cost / 2 > max(
+        on_all, 2 * delay, _least_wait(peers, captured)
+    ):
         return replace(suspect, since_step=change.first_step, evidence=[*suspect.evidence, str(change)])
     name, finding.cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
     finding.phase = PHASES[phase]
@@ -54,13 +64,19 @@ def explain(
     return finding
 
 
+def _least_wait(peers: Sequence[RankState], captured: Captured) -> float:
+    """What even the last rank waits on a step is the network's time."""
+    waits = [min(split[WAIT] for split in step.phases.values()) for step in recent_steps(peers, captured)]
+    return statistics.median(waits or [0.0])
+
+
 def _straggler_behind(
     change: Change, by_rank: dict[int, tuple[list[float], list[float]]]
 ) -> LiveFinding | None:
     """Some ranks' own work grew, and the others only wait longer. This needs no two to do the same work."""
     cost = change.after - change.before
     growth = {rank: [new - old for old, new in zip(*pair, strict=True)] for rank, pair in by_rank.items()}
-    ranks = [rank for rank, grown in growth.items() if sum(grown) - grown[WAIT] > cost / 2 > grown[WAIT]]
+    ranks = [rank for rank, grown in growth.items() if own_seconds(grown) > cost / 2 > grown[WAIT]]
     waiting = [rank for rank, grown in growth.items() if grown[WAIT] > cost / 2]
     if not ranks or len(waiting) < len(ranks):
         return None

@@ -55,7 +55,7 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
     culprits, steps = _nearly_always_late(steps)
     if not culprits:
         if not (late_steps := _late_for_one_reason(steps)):
-            is_settled = not (_has_just_begun(steps) or late_on(0.8, steps[:5]))
+            is_settled = not (_has_just_begun(steps) or late_on(NEARLY_ALWAYS, steps[: FEWEST_SAMPLES - 1]))
             return Comparison(len(steps), _collects_garbage(spans, steps), is_settled=is_settled)
         counts = Counter(step.worst for step in late_steps)
         ((most_often, count),) = counts.most_common(1)
