@@ -18,7 +18,7 @@ from gpuprof_client import Client
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from tests.support.machine import Machine, wait_until
 
-SEED = int(os.environ.get("SEED", "4"))
+SEED = int(os.environ.get("SEED", "5"))
 RUNS_A_FAULT, HEALTHY_RUNS, AT_ONCE = 7, 20, 7
 DEADLINE_SECONDS, HEALTHY_SECONDS = 15.0, 60.0
 # The kind, cause, phase and condition that each fault must be given. None is not compared.
