@@ -144,12 +144,16 @@ def test_a_small_slowdown_is_found_in_the_ranks_own_time_when_waits_jitter():
     assert finding.since_step == pytest.approx(300, abs=12)
 
 
-def test_a_small_rise_in_waits_after_a_short_past_is_a_slowdown_only_once_it_has_lasted():
+def test_after_a_short_past_only_a_small_rise_in_waits_has_to_last_to_be_a_slowdown():
     def rises(seconds, steps=200):
         return simulate(steps=steps, extra=lambda _, step: {"wait": seconds * (step > 25)})
 
     assert diagnose(rises(0.02)).verdict == "too_little_data"
     assert only_finding(rises(0.02, steps=700)).cause == "communication"
+    assert (
+        only_finding(simulate(steps=130, extra=lambda _, step: {"input": 0.02 * (step > 25)})).cause
+        == "input"
+    )
     assert only_finding(rises(0.07)).cause == "communication"
 
 

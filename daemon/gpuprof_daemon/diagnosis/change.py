@@ -40,7 +40,9 @@ def find_change(peers: Sequence[RankState], captured: Captured) -> Change | None
     """The peers move together, so any one's step times are those of all."""
     spans = captured.leave_out(peers[0].spans)
     if change := _find_rise(spans):
-        change.may_pass = _may_pass(change.first_step, change.before, change.after, spans)
+        change.may_pass = _may_pass(
+            change.first_step, change.before, change.after, spans, _SHORT_PAST_SECONDS
+        )
     return change if change and not change.may_pass else _rise_in_own_time(peers, captured, spans) or change
 
 
@@ -54,17 +56,17 @@ def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: lis
     growth = min(rise.after - rise.before for rise in found)
     if not before or after - before < growth / 4:
         return None
-    return Change(first_step, before, after, _may_pass(first_step, before, before + growth, spans))
+    return Change(first_step, before, after, _may_pass(first_step, before, before + growth, spans, 0))
 
 
-def _may_pass(first_step: int, usual: float, level: float, spans: list[Span]) -> bool:
-    """A short past may have been a lucky one, and a crowded machine makes small rises of its own."""
+def _may_pass(first_step: int, usual: float, level: float, spans: list[Span], short_past: float) -> bool:
+    """A short past may have been lucky in its waits, and a crowded machine makes small rises of its own."""
     lasted = sum(span.seconds for span in spans if span.first_step >= first_step)
     if lasted > _PASSING_SECONDS or level > _BEYOND_DOUBT * usual:
         return False
     before, after = around(spans, first_step)
     is_crowded = delay_per_step(after) - delay_per_step(before) > (level - usual) / 8
-    return is_crowded or sum(span.seconds for span in before) < _SHORT_PAST_SECONDS
+    return is_crowded or sum(span.seconds for span in before) < short_past
 
 
 def _with_steady_waits(spans: list[Span]) -> list[Span]:
