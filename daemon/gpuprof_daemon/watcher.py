@@ -33,13 +33,9 @@ class Watcher:
             by_user = discovery.runtime_dirs_by_user(own).items() if self._all_users else [(None, own)]
             for user, directories in by_user:
                 for ranks in job.by_job(read_vitals(directories, RanksRequest()).ranks).values():
-                    try:
+                    try:  # One job's page must not hide the rest.
                         found.append((user, job.diagnose(ranks)))
-                    except (
-                        ArithmeticError,
-                        LookupError,
-                        ValueError,
-                    ) as error:  # One job must not hide the rest.
+                    except (ArithmeticError, LookupError, ValueError) as error:
                         self._errors.note("diagnosis", f"job {ranks[0].about.job_id}: {error!r}")
         finally:
             self.latest = found

@@ -48,9 +48,11 @@ def find_change(peers: Sequence[RankState], captured: Captured) -> Change | None
 
 def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: list[Span]) -> Change | None:
     """Waits jitter far more than work does, and can hide a rise that each rank's own time shows plainly."""
-    rises = [_find_rise(_with_steady_waits(captured.leave_out(rank.spans))) for rank in spread_over(peers, 4)]
-    if len(found := [rise for rise in rises if rise]) < len(rises):
-        return None
+    found = []
+    for rank in spread_over(peers, 4):
+        if not (rise := _find_rise(_with_steady_waits(captured.leave_out(rank.spans)))):
+            return None
+        found.append(rise)
     first_step = statistics.median_low(rise.first_step for rise in found)
     before, after = (_quantile(half, 0.5) for half in around(spans, first_step))
     growth = min(rise.after - rise.before for rise in found)
