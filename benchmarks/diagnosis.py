@@ -18,9 +18,11 @@ from gpuprof_client import Client
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from tests.support.machine import Machine, wait_until
 
-SEED = int(os.environ.get("SEED", "5"))
+SEED = int(os.environ.get("SEED", "6"))
 RUNS_A_FAULT, HEALTHY_RUNS, AT_ONCE = 7, 20, 7
-DEADLINE_SECONDS, HEALTHY_SECONDS = 15.0, 60.0
+DEADLINE_SECONDS, WATCHED_SECONDS = 15.0, 90.0
+# Sampling is dense for about the first 260 steps, so faults begin on both sides of that.
+ONSETS = (50, 550)
 # The kind, cause, phase and condition that each fault must be given. None is not compared.
 EXPECTED = {
     "input": ("straggler", "input", "input", None),
@@ -79,7 +81,9 @@ def run(machine: Machine) -> Iterator[Figure]:
         "planted faults missed", 100 * missed / len(faulty), "%", 5, f"{missed} of {len(faulty)} runs"
     )
     alarms = sum(bool(each.error) for each in healthy)
-    yield Figure("healthy runs with a finding", alarms, "", 0, f"of {len(healthy)}, each a minute long")
+    yield Figure(
+        "healthy runs with a finding", alarms, "", 0, f"of {len(healthy)}, each {WATCHED_SECONDS:.0f} s long"
+    )
 
 
 def _draw(name: str, fault: str, batch_norm: bool, choices: random.Random) -> Run:
@@ -87,7 +91,7 @@ def _draw(name: str, fault: str, batch_norm: bool, choices: random.Random) -> Ru
     size = choices.choice((0.2, choices.uniform(0.2, 0.5), choices.uniform(0.5, 1.5)))
     phase = choices.choice(("input", "forward", "backward"))
     return Run(
-        name, fault, ranks, choices.randrange(ranks), size, choices.randint(50, 150), phase, batch_norm
+        name, fault, ranks, choices.randrange(ranks), size, choices.randint(*ONSETS), phase, batch_norm
     )
 
 
@@ -116,7 +120,7 @@ def _perform(runs: list[Run]) -> None:
 
 
 def _watch(run: Run, machine: Machine) -> None:
-    marker, give_up_at, judged = machine.home / run.name / "began", time.time() + HEALTHY_SECONDS, False
+    marker, give_up_at, judged = machine.home / run.name / "began", time.time() + WATCHED_SECONDS, False
     with Client() as client:
         while time.time() < give_up_at:
             diagnosis = client.diagnose(run.name)

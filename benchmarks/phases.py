@@ -1,28 +1,60 @@
-"""What always-on phases add to a step, from interleaved blocks of a real DDP loop."""
+"""What always-on phases add to a step: each kind of step in a real DDP loop, and how often each occurs."""
 
 import json
 import sys
+import time
 from collections.abc import Iterator
 
 from benchmarks.driven_job import JOBS
 from benchmarks.figure import Figure
 from benchmarks.timing import run_timed
+from gpuprof_agent.phases.schedule import DENSE_SAMPLES, dense_level
+from gpuprof_daemon import discovery
+from gpuprof_protos.vitals import unpack_spans
 from tests.support.machine import BIN, Machine
+
+# Layers, rounds, and megabytes swept through the caches before each step, as a large model's work would be.
+LOOPS = {"2 layers": (2, 1500, 0), "40 layers": (40, 700, 0), "cold caches": (2, 700, 64)}
+STEP_SECONDS = (0.04, 0.1, 0.3, 1.0)
+WATCHED_SECONDS = 240
 
 
 def run(machine: Machine) -> Iterator[Figure]:
-    from gpuprof_agent.phases.sampler import level_for  # It imports torch.
-
-    for layers, rounds in ((2, 1500), (40, 700)):
-        command = [BIN / "gpuprof-ctl", "run", "--", sys.executable, JOBS / "phased.py", layers, rounds]
-        added = json.loads(run_timed(command)[1])
+    costs = {}
+    for name, arguments in LOOPS.items():
+        command = [BIN / "gpuprof-ctl", "run", "--", sys.executable, JOBS / "phased.py", *arguments]
+        added = costs[name] = json.loads(run_timed(command)[1])
         baseline = f"a step without them: {added['step']:.0f} µs"
+        yield Figure(f"phases, a step between samples, {name}", added["waiting"], " µs", 15, baseline)
+        yield Figure(f"phases, a sampled step, {name}", added["sampling"], " µs", None, baseline)
+        share = 2 ** -dense_level(added["step"] / 1e6)
         yield Figure(
-            f"phases, a step between samples, {layers} layers", added["waiting"], " µs", 15, baseline
+            f"phases, mean, {name}", _mean(added, share), " µs", 15, f"1 step in {1 / share:.0f} sampled"
         )
-        yield Figure(f"phases, a sampled step, {layers} layers", added["sampling"], " µs", None, baseline)
-        for seconds in (added["step"] / 1e6, 0.1):
-            period = 2 ** level_for(seconds)
-            mean = added["waiting"] + (added["sampling"] - added["waiting"]) / period
-            what = f"phases, mean at {seconds * 1e3:.2g} ms steps, {layers} layers".replace("1e+02", "100")
-            yield Figure(what, mean, " µs", 15, f"from the two above, with 1 step in {period} sampled")
+    for seconds, (sampled, steps) in _count_samples(machine).items():
+        mean = max(_mean(added, sampled / steps) for added in costs.values())
+        counted = f"the costliest loop's figures, with {sampled} of {steps} steps sampled"
+        yield Figure(f"phases, mean at {seconds:g} s steps", mean, " µs", 15, counted)
+
+
+def _mean(added: dict[str, float], share: float) -> float:
+    return added["waiting"] + share * (added["sampling"] - added["waiting"])
+
+
+def _count_samples(machine: Machine) -> dict[float, tuple[int, int]]:
+    """Of real, healthy jobs, once past the dense samples with which each begins."""
+    for seconds in STEP_SECONDS:
+        (home := machine.home / str(seconds)).mkdir()
+        flags = ["--ranks=2", f"--step={seconds}", f"--home={home}"]
+        machine.launch("planted.py", "none", *flags, run=["--job", str(seconds)]).wait_for_output("ready")
+    time.sleep(WATCHED_SECONDS)
+    counts = {}
+    for rank in discovery.scan([machine.runtime_dir], with_vitals=True).ranks:
+        sampled = steps = skipped = 0
+        for span in unpack_spans(rank.vitals[2]):
+            if skipped < DENSE_SAMPLES:
+                skipped += span.sampled_steps
+            else:
+                sampled, steps = sampled + span.sampled_steps, steps + span.steps
+        counts[float(rank.identity.job_id)] = sampled, steps
+    return dict(sorted(counts.items()))

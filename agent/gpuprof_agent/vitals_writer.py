@@ -13,11 +13,12 @@ from gpuprof_agent.history import History
 from gpuprof_agent.nccl_link import NcclTotals
 from gpuprof_agent.page_writer import PageWriter
 from gpuprof_agent.phases import gc_clock, probes
+from gpuprof_agent.phases.sample_log import SampleLog
 from gpuprof_agent.phases.sampler import Sampler
 from gpuprof_agent.stall_watch import StallWatch
 from gpuprof_agent.steps import Steps
 from gpuprof_protos import page
-from gpuprof_protos.vitals import GC, MOST_SAMPLES, PHASES, Sample, Span, Stall, Vitals
+from gpuprof_protos.vitals import GC, PHASES, Sample, Span, Stall, Vitals
 
 _STALL_SECONDS = 2.0
 _WARM_UP_STEPS = 10
@@ -33,17 +34,16 @@ class VitalsWriter:
         self._capturing = False
         self._captured: deque[tuple[int, int]] = deque(maxlen=8)
         self._sampler = Sampler(steps, lambda: self._capturing)
-        self._samples: deque[bytes] = deque(maxlen=MOST_SAMPLES)
+        self._samples = SampleLog()
         self._history = History()
         self._started_at = time.monotonic()
-        self._spanned = self._last_sampled_boundary = 0
+        self._spanned = 0
         self._spanned_until = 0.0
         self._pauses: list[tuple[int, float]] = []
         self._nccl = NcclTotals()
         self._totals: tuple[float, ...] = ()
         self._watch: StallWatch | None = None
         self._vitals = Vitals()
-        self._estimates = [0.0] * len(PHASES)
         self.groups: list[page.GroupProgress] = []
 
     @property
@@ -53,7 +53,7 @@ class VitalsWriter:
     @property
     def phase_seconds(self) -> list[float]:
         exact = {GC: gc_clock.total_ns[0] / 1e9}
-        return [exact.get(*each) for each in enumerate(self._estimates)] if probes.installed else []
+        return [exact.get(*each) for each in enumerate(self._samples.totals)] if probes.installed else []
 
     def note_window(self, status: page.WindowStatus) -> None:
         capturing, number = status.phase in ("recording", "saving"), self._steps.number
@@ -64,15 +64,13 @@ class VitalsWriter:
         self._capturing = capturing
 
     def update(self, typical_seconds: float) -> None:
-        if typical_seconds:
-            self._sampler.follow_step_time(typical_seconds)
         self.groups = collectives.progress()
         samples = self._take_samples(typical_seconds)
         if self._steps.count != self._spanned:
             if self._watch and probes.timeline is None:
                 probes.take_out()
             self._watch = None
-            self._add_span(samples)
+            self._add_span(samples, typical_seconds)
         stall = self._look_for_stall(typical_seconds)
         self._vitals = Vitals(
             phases_on=probes.installed,
@@ -83,7 +81,7 @@ class VitalsWriter:
             groups=(self._watch and self._watch.positions) or collectives.memberships(),
             stall=stall,
         )
-        self._page.write_vitals(self._vitals, b"".join(self._samples), self._history.pack())
+        self._page.write_vitals(self._vitals, self._samples.pack(), self._history.pack())
 
     def abandon_in_child(self) -> None:
         """Destroying a CUDA event in a forked child aborts it, so whatever may hold one is never freed."""
@@ -102,19 +100,17 @@ class VitalsWriter:
             if timeline.spoiled or not sum(phases):
                 continue
             samples.append(Sample(timeline.step, _wall(timeline.ended_at_ns / 1e9), phases))
-            self._samples.append(samples[-1].pack())
-            # The steps in between are taken to be of the usual length, and split like this one.
-            between = max(0, timeline.began_at_boundary - self._last_sampled_boundary - 1)
-            self._last_sampled_boundary = timeline.began_at_boundary
-            scale = 1 + between * min(1.0, 2 * typical_seconds / sum(phases))
-            self._estimates = [old + scale * new for old, new in zip(self._estimates, phases, strict=True)]
+            self._samples.add(samples[-1], typical_seconds)
         return samples
 
-    def _add_span(self, samples: list[Sample]) -> None:
+    def _add_span(self, samples: list[Sample], typical_seconds: float) -> None:
         steps = self._steps
         count, delay = steps.count, cpu_delay_seconds(self._sampler.native_thread)
         totals = (gc_clock.total_ns[0] / 1e9, delay, *self._nccl.read())
         durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
+        self._samples.estimate_until(count)
+        if typical_seconds:
+            self._sampler.follow_step_time(durations, typical_seconds)
         if self._spanned and durations:
             grown = (max(0.0, new - old) for old, new in zip(self._totals, totals, strict=True))
             gc_seconds, cpu_delay, nccl_bytes, nccl_seconds = grown

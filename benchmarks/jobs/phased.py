@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader
 
 from gpuprof_agent import lifecycle
 from gpuprof_agent.phases import sampler
+from gpuprof_agent.phases.schedule import STEADY_LEVEL
 from gpuprof_agent.steps import NEVER
 
-layers, rounds = map(int, sys.argv[1:])
+layers, rounds, swept_megabytes = map(int, sys.argv[1:])
+ballast = torch.zeros(swept_megabytes << 20, dtype=torch.uint8)
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers))))
 optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -28,6 +30,7 @@ choose = sampler.next_sampled_step
 
 
 def step() -> float:
+    ballast.add_(1)
     began = time.thread_time_ns()
     optimizer.zero_grad()
     model(next(batches)).sum().backward()
@@ -42,7 +45,7 @@ def time_block(mode: str) -> float:
     gc.callbacks[:] = [] if mode == "absent" else our_callbacks
     # The real choice is still made, since it is part of the cost.
     sampler.next_sampled_step = lambda after, _: (
-        choose(after, 3) and (after + 1 if mode == "sampling" else NEVER // 2)
+        choose(after, STEADY_LEVEL) and (after + 1 if mode == "sampling" else NEVER // 2)
     )
     steps.due = 0
     return statistics.fmean([step() for _ in range(7)][3:])

@@ -6,23 +6,34 @@ import statistics
 from functools import partial
 
 from gpuprof_agent.history import History
+from gpuprof_agent.phases.sample_log import SampleLog
+from gpuprof_agent.phases.schedule import Schedule, dense_level, next_sampled_step
 from gpuprof_daemon.diagnosis import job
 from gpuprof_protos.v1 import node_pb2 as pb
-from gpuprof_protos.vitals import GC, MOST_SAMPLES, PHASES, WAIT, Sample, Span, Vitals
+from gpuprof_protos.vitals import GC, PHASES, WAIT, Sample, Span, Vitals
 
 USUAL = {"input": 0.01, "forward": 0.03, "backward": 0.05, "wait": 0.005, "optimizer": 0.005}
 NOW = 1e9
 
 
 def simulate(
-    ranks=4, steps=400, extra=lambda rank, step: {}, vitals=lambda rank: {}, cpu_delay=lambda rank, step: 0
+    ranks=4,
+    steps=400,
+    extra=lambda rank, step: {},
+    vitals=lambda rank: {},
+    cpu_delay=lambda rank, step: 0,
+    scale=1,
+    dense=(),
 ):
-    """A data-parallel job. `extra` gives the seconds that a rank adds to each phase of a step."""
+    """A data-parallel job. `extra` gives the seconds that a rank adds to each phase of a step.
+
+    All times are multiplied by `scale`. The ranks in `dense` never sample sparsely.
+    """
     noise, rows = random.Random(0), []
     for step in range(1, steps + 1):
         own = [
             [
-                USUAL.get(name, 0) * noise.uniform(0.97, 1.03) + extra(rank, step).get(name, 0)
+                scale * (USUAL.get(name, 0) * noise.uniform(0.97, 1.03) + extra(rank, step).get(name, 0))
                 for name in PHASES
             ]
             for rank in range(ranks)
@@ -35,7 +46,9 @@ def simulate(
         report(
             rank,
             ranks,
-            *_record([row[rank] for row in rows], partial(cpu_delay, rank)),
+            *_record(
+                [row[rank] for row in rows], partial(cpu_delay, rank), Schedule(always_dense=rank in dense)
+            ),
             steps,
             **vitals(rank),
         )
@@ -43,22 +56,27 @@ def simulate(
     ]
 
 
-def _record(steps, cpu_delay):
-    history, samples, waiting = History(), [], []
+def _record(steps, cpu_delay, schedule):
+    history, log, waiting, sampled, level = History(), SampleLog(), [], [], dense_level(sum(steps[0]))
     clock = NOW - sum(map(sum, steps))
     for number, phases in enumerate(steps, start=1):
         clock += sum(phases)
         waiting.append(phases)
-        if number % 7 == 0:
-            samples.append(Sample(number, clock, tuple(phases)))
+        if next_sampled_step(number - 1, level) == number:
+            log.add(Sample(number, clock, tuple(phases)), sum(phases))
+            sampled.append(phases)
         if sum(lengths := list(map(sum, waiting))) >= 1:
             times = (sum(lengths), statistics.median(lengths), sum(each[GC] for each in waiting))
             first_step, count = number - len(waiting) + 1, len(waiting)
+            means = tuple(map(statistics.fmean, zip(*sampled, strict=True))) or (0,) * len(PHASES)
             history.add(
-                Span(first_step, count, 1, clock, *times, cpu_delay(number) * count, 0, 0, tuple(phases))
+                Span(first_step, count, len(sampled), clock, *times, cpu_delay(number) * count, 0, 0, means)
             )
-            waiting = []
-    return b"".join(sample.pack() for sample in samples[-MOST_SAMPLES:]), history.pack()
+            level = schedule.level_after(
+                lengths, statistics.median(map(sum, steps[max(0, number - 32) : number]))
+            )
+            waiting, sampled = [], []
+    return log.pack(), history.pack()
 
 
 def report(rank, ranks, samples=b"", spans=b"", step=50, *, quiet=0.0, silent=0.0, process="alive", **vitals):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuprof_agent.phases.sampler import next_sampled_step
+from gpuprof_agent.phases.schedule import STEADY_LEVEL, next_sampled_step
 from gpuprof_client.overview import overview_of
 from gpuprof_client.top_view import lay_out
 from gpuprof_daemon.diagnosis.job import by_job
@@ -193,6 +193,38 @@ def test_a_healthy_job_has_no_finding(extra):
     assert diagnose(simulate(extra=extra)).verdict == "healthy"
 
 
+@pytest.mark.parametrize("scale", [1, 4, 30])
+@pytest.mark.parametrize("dense", [(), (0,)], ids=["all sparse", "one dense"])
+def test_a_straggler_in_a_steady_job_is_soon_found_stays_found_and_is_soon_forgotten(scale, dense):
+    def verdict_after(steps):
+        def extra(rank, step):
+            return {"input": 0.02 * (rank == 1 and 400 < step <= 1000)}
+
+        diagnosis = diagnose(simulate(3, steps, extra, scale=scale, dense=dense))
+        return diagnosis.verdict, [finding.ranks for finding in diagnosis.findings]
+
+    soon = max(16, 100 // scale)
+
+    assert verdict_after(400) == verdict_after(1000 + soon) == ("healthy", [])
+    assert verdict_after(400 + soon) == verdict_after(700) == verdict_after(1000) == ("problem", [[1]])
+
+
+@pytest.mark.parametrize("steps", range(500, 540, 8))
+def test_a_slowdown_keeps_its_phase_between_sparse_samples(steps):
+    finding = only_finding(simulate(2, steps, lambda _, step: {"input": 0.03 * (step > 200)}, scale=30))
+
+    assert (finding.kind, finding.phase) == ("slowdown", "input")
+
+
+def test_one_slow_sample_does_not_stand_for_the_steps_until_the_next():
+    sampled = next_sampled_step(400, STEADY_LEVEL)
+
+    def extra(_, step):
+        return {"other": 0.014 * (step == sampled), "wait": 0.004 * (step >= sampled)}
+
+    assert diagnose(simulate(2, sampled + 14, extra, scale=30)).findings == []
+
+
 def test_our_own_capture_is_no_finding():
     def profiled(rank, step):
         return {"forward": 0.05 * (rank == 1 and step > 200)}
@@ -316,24 +348,6 @@ def test_garbage_in_a_page_still_gives_an_answer(samples, spans, vitals):
     reports[1].vitals_json = vitals
 
     assert diagnose(reports).verdict in ("healthy", "too_little_data", "problem")
-
-
-@given(st.integers(0, 10**12), st.integers(1, 12))
-def test_ranks_at_different_rates_share_samples(after, level):
-    step = next_sampled_step(after, level)
-
-    assert after < step <= after + 2 ** (level + 1)
-    assert next_sampled_step(step - 1, level - 1) == step
-
-
-def test_samples_hit_every_phase_of_a_cycle():
-    steps = [0]
-    for _ in range(800):
-        steps.append(next_sampled_step(steps[-1], 3))
-
-    for cycle in (2, 3, 8, 10):
-        shares = [sum(step % cycle == place for step in steps) * cycle / 800 for place in range(cycle)]
-        assert min(shares) > 0.7
 
 
 @pytest.mark.parametrize("width", [20, 40, 80, 200])

@@ -35,9 +35,13 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 _replacements: list[Replacement] = []
 
 
+def setting() -> str:
+    return os.environ.get(PHASES_VARIABLE, "").strip().lower()
+
+
 def install() -> None:
     global installed
-    if os.environ.get(PHASES_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
+    if setting() in ("0", "false", "no", "off"):
         return
     gc_clock.install()
     wrap_ddp_start(_around_ddp_start)

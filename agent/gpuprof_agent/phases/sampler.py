@@ -1,25 +1,24 @@
-"""Choose the steps to split into phases: one or two a second, and the same ones on every rank."""
+"""Begin and end sampled steps, at the boundaries that the schedule chooses."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident, get_native_id
 
 from gpuprof_agent import failure, torch_private
 from gpuprof_agent.phases import probes
+from gpuprof_agent.phases.schedule import Schedule, dense_level, next_sampled_step
 from gpuprof_agent.phases.timeline import Timeline
 from gpuprof_agent.steps import NEVER, Steps
 from gpuprof_protos.vitals import MOST_SAMPLES, OTHER
 
-# Samples are from one to two times this far apart.
-_SPACING_SECONDS = 0.55
-_HIGHEST_LEVEL = 24
+_STEPS_FOR_DEVICE_TO_CATCH_UP = 2
 
 
 class Sampler:
     def __init__(self, steps: Steps, is_capturing: Callable[[], bool]) -> None:
         self._steps = steps
         self._is_capturing = is_capturing
+        self._schedule = Schedule(always_dense=probes.setting() == "dense")
         self._level: int | None = None
         self._on_device: deque[Timeline] = deque(maxlen=4)
         self.finished: deque[Timeline] = deque(maxlen=MOST_SAMPLES)
@@ -30,12 +29,11 @@ class Sampler:
         self._next_step = 0
         steps.on_due, steps.due = self._on_due, 1
 
-    def follow_step_time(self, typical_seconds: float) -> None:
-        """From the heartbeat. If steps have become longer, the planned sample may be too far off."""
-        level = level_for(typical_seconds)
-        if self._level is not None and level < self._level and probes.timeline is None:
+    def follow_step_time(self, durations: list[float], typical_seconds: float) -> None:
+        """From the heartbeat. If samples are to be denser, the planned one may be too far off."""
+        before, self._level = self._level, self._schedule.level_after(durations, typical_seconds)
+        if before is not None and self._level < before and probes.timeline is None:
             self._steps.due = 0
-        self._level = level
 
     @torch_private.hidden_from_dynamo
     @failure.guarded
@@ -57,32 +55,12 @@ class Sampler:
         if ended or self._next_step != number + 1:
             level = self._level
             if level is None:
-                level = level_for(steps.ended_at(count) - steps.ended_at(count - 1)) if count > 1 else 0
+                level = dense_level(steps.ended_at(count) - steps.ended_at(count - 1)) if count > 1 else 0
             self._next_step = next_sampled_step(number, level)
-        steps.due = count + max(1, self._next_step - number - 1)
+        wait = max(1, self._next_step - number - 1)
+        steps.due = count + (min(wait, _STEPS_FOR_DEVICE_TO_CATCH_UP) if self._on_device else wait)
         # A profiled step is not a fair sample, and our wrappers have no place in its trace.
         if self._next_step == number + 1 and not (
             self._is_capturing() or torch_private.any_profiler_is_recording()
         ):
             probes.begin(Timeline(count))
-
-
-def level_for(step_seconds: float) -> int:
-    return min(max(math.ceil(math.log2(_SPACING_SECONDS / max(step_seconds, 1e-9))), 0), _HIGHEST_LEVEL)
-
-
-def next_sampled_step(after: int, level: int) -> int:
-    """One step in each block of 2**level.
-
-    Its place varies, so that nothing periodic is always hit or always missed. It is also the choice of
-    one half of the block, so ranks at different levels still have samples in common.
-    """
-    block = (after + 1) >> level
-    while True:
-        step = block
-        for depth in range(level, 0, -1):
-            mixed = (step * 64 + depth) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
-            step = 2 * step + (((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 63) & 1)
-        if step > after:
-            return step
-        block += 1

@@ -13,7 +13,7 @@ from gpuprof_protos.vitals import PHASES, WAIT, Span
 _SLOWER, _BEYOND_DOUBT = 1.12, 1.5
 _SHORT_PAST_SECONDS, _PASSING_SECONDS = 3.5, 60.0
 _LEAST_GROWTH_SECONDS = 0.001
-_FEWEST_STEPS = 10
+_FEWEST_STEPS, _FEWEST_SAMPLES = 10, 6
 # Longer than the stragglers' window, which usually has the better evidence.
 _FEWEST_SECONDS = WINDOW_SECONDS + 1
 
@@ -50,7 +50,8 @@ def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: lis
     """Waits jitter far more than work does, and can hide a rise that each rank's own time shows plainly."""
     found = []
     for rank in spread_over(peers, 4):
-        if not (rise := _find_rise(_with_steady_waits(captured.leave_out(rank.spans)))):
+        own = _with_steady_waits(captured.leave_out(rank.spans))
+        if not (rise := _find_rise(own)) or _samples_since(rise.first_step, own) < _FEWEST_SAMPLES:
             return None
         found.append(rise)
     first_step = statistics.median_low(rise.first_step for rise in found)
@@ -59,6 +60,10 @@ def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: lis
     if not before or after - before < growth / 4:
         return None
     return Change(first_step, before, after, _may_pass(first_step, before, before + growth, spans, 0))
+
+
+def _samples_since(first_step: int, spans: list[Span]) -> int:
+    return sum(span.sampled_steps for span in spans if span.first_step >= first_step)
 
 
 def _may_pass(first_step: int, usual: float, level: float, spans: list[Span], short_past: float) -> bool:

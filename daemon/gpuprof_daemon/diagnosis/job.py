@@ -77,8 +77,12 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             explained[0].since_step = change.first_step
             explained[0].evidence.append(str(change))
             continue
-        finding = slowdown.explain(change, ranks if coupled else peers, captured, suspect)
-        if change.may_pass or (not is_settled and (finding.ranks or finding.phase == PHASES[WAIT])):
+        finding = (
+            None
+            if change.may_pass
+            else slowdown.explain(change, ranks if coupled else peers, captured, suspect)
+        )
+        if not finding or (not is_settled and (finding.ranks or finding.phase == PHASES[WAIT])):
             _admit(result, f"{change}; it is too soon to say why, so try again within a minute")
         else:
             finding.healthy_peer = finding.healthy_peer if finding.ranks else peers[0].rank

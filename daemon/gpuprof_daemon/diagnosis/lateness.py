@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpuprof_daemon.diagnosis.state import Captured, RankState
-from gpuprof_protos.vitals import GC, INPUT, PHASES, WAIT
+from gpuprof_protos.vitals import GC, INPUT, PHASES, WAIT, Sample
 
 WINDOW_SECONDS, WINDOW_SAMPLES = 8.0, 12
 WARM_UP_STEPS = 5
@@ -46,10 +46,19 @@ class Step:
 
 def recent_steps(peers: Sequence[RankState], captured: Captured) -> list[Step]:
     """The newest first."""
+    shared = _shared_steps(peers, captured, lambda rank: rank.samples)
+    if len(shared) < WINDOW_SAMPLES:  # Some ranks may be sampling more densely than others.
+        shared = _shared_steps(peers, captured, lambda rank: rank.all_samples)
+    return list(map(judge, shared))
+
+
+def _shared_steps(
+    peers: Sequence[RankState], captured: Captured, samples_of: Callable[[RankState], list[Sample]]
+) -> list[dict[int, Phases]]:
     by_step: dict[int, dict[int, Phases]] = defaultdict(dict)
     ages = {}
     for rank in peers:
-        for sample in rank.samples:
+        for sample in samples_of(rank):
             by_step[sample.step][rank.rank] = sample.phases
             ages[sample.step] = rank.age(sample.ended_at)
     # In a large job some rank always has yet to publish its newest sample.
@@ -58,7 +67,7 @@ def recent_steps(peers: Sequence[RankState], captured: Captured) -> list[Step]:
     shared = [number for number in shared if number > WARM_UP_STEPS and not captured.touches(number)]
     shared.sort(key=ages.__getitem__)
     fresh = sum(ages[number] <= ages[shared[0]] + WINDOW_SECONDS for number in shared)
-    return [judge(by_step[number]) for number in shared[: max(fresh, WINDOW_SAMPLES)]]
+    return [by_step[number] for number in shared[: max(fresh, WINDOW_SAMPLES)]]
 
 
 def judge(

@@ -32,9 +32,12 @@ def _explain(
     cost = change.after - change.before
     summary = f"the job is {percent(cost / change.before)} slower: {change}"
     finding = LiveFinding("slowdown", [], "unknown", summary, [], "", cost, since_step=change.first_step)
-    halves = [around(captured.leave_out(rank.spans), change.first_step) for rank in peers]
+    histories = [captured.leave_out(rank.spans) for rank in peers]
+    halves = [around(spans, change.first_step) for spans in histories]
     delay = statistics.median(delay_per_step(after) - delay_per_step(before) for before, after in halves)
-    sampled = [[[span for span in half if span.sampled_steps] for half in pair] for pair in halves]
+    sampled = [
+        around([span for span in spans if span.sampled_steps], change.first_step) for spans in histories
+    ]
     by_rank = {
         rank.rank: (usual_phases(before), usual_phases(after))
         for rank, (before, after) in zip(peers, sampled, strict=True)

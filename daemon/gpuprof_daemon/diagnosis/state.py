@@ -43,6 +43,10 @@ class RankState:
     def samples(self) -> list[Sample]:
         return vitals.unpack_samples(self.report.samples, _RECENT)
 
+    @property
+    def all_samples(self) -> list[Sample]:
+        return vitals.unpack_samples(self.report.samples)
+
     @functools.cached_property
     def recent_spans(self) -> list[Span]:
         return vitals.unpack_spans(self.report.spans, _RECENT)
