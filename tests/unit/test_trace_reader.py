@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -81,6 +82,15 @@ def test_the_form_of_a_file_changes_no_figure(form, tmp_path):
 
     assert_figures(figures, real_traces.jobs()[SMALL]["ranks"][0]["reference"])
     assert figures.problems == []
+
+
+@pytest.mark.parametrize("written", [rb"\1\2.0\3", rb'\1"\2"\3'], ids=["floats", "strings"])
+def test_ids_of_another_type_still_link_kernels_to_their_launches(written):
+    text = real_traces.text(SMALL)
+    retyped = re.sub(rb'("(?:correlation|pid|tid)": )(\d+)([,\s])', written, text)
+
+    assert retyped != text
+    assert summarize(retyped).figures == summarize(text).figures
 
 
 @pytest.mark.parametrize(

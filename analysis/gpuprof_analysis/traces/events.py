@@ -71,6 +71,7 @@ _SHORTCUTS: dict[str, list[tuple[str, Any, Any]]] = {
     r"\.cat`": [("cat", _Category, "")],
     r"\.args\.(Collective name|Seq|Input Dims)`": [("args", _Correlation, _Correlation())],
 }
+_MISTYPED_NUMBER = re.compile(r"Expected `int.*`, got `(float|str)`")
 _OTHER_PHASES = [
     msgspec.defstruct(f"Phase{ord(phase)}", [], tag_field="ph", tag=phase, gc=False)
     for phase in "MsftBEICbenSTpFPNODVvRc()"
@@ -86,7 +87,8 @@ def _decoder(shortcuts: tuple[str, ...]) -> tuple[Callable[[bytes], list[Any]], 
         "Instant", [each for each in fields if each[0] == "ts"], bases=(Instant,), tag="i"
     )
     event: Any = functools.reduce(operator.or_, [slices, instants, *_OTHER_PHASES])
-    return msgspec.json.Decoder(list[event]).decode, slices, instants
+    # Other tools rewrite ids as 12.0 or "12". Leniency would round times, so it waits until those are text.
+    return msgspec.json.Decoder(list[event], strict=bool(shortcuts)).decode, slices, instants
 
 
 class EventDecoder:
@@ -104,9 +106,12 @@ class EventDecoder:
                 return _decoder(self._shortcuts)[0](text)
             except msgspec.ValidationError as error:
                 fitting = tuple(each for each in self._shortcuts if not re.search(each, str(error)))
-                if fitting == self._shortcuts:
+                if fitting != self._shortcuts:
+                    self._shortcuts = fitting
+                elif fitting and _MISTYPED_NUMBER.search(str(error)):
+                    self._shortcuts = ()
+                else:
                     raise
-                self._shortcuts = fitting
 
     def decode_loosely(self, text: bytes) -> list[Any]:
         """One event of an unknown phase, or with arguments of unexpected types, which are then dropped."""
