@@ -119,6 +119,20 @@ def test_a_slower_network_is_not_blamed_on_a_rank_that_was_always_a_little_late(
     assert only_finding(simulate(4, 600, extra, cpu_delay=lambda *_: 0.025)).cause == "communication"
 
 
+def test_a_rotating_straggler_is_not_blamed_on_a_network_that_was_always_slow():
+    def extra(rank, step):
+        return {"forward": 0.03 * (step > 200 and random.Random(step).randrange(4) == rank), "wait": 0.03}
+
+    assert only_finding(simulate(extra=extra, cpu_delay=lambda *_: 0.02)).rotating
+
+
+def test_noise_before_a_small_slowdown_does_not_move_its_onset():
+    def extra(_, step):
+        return {"wait": 0.008 * (step > 60) + 0.007 * (250 < step < 300), "input": 0.018 * (step >= 300)}
+
+    assert only_finding(simulate(2, 450, extra)).since_step == pytest.approx(300, abs=10)
+
+
 def test_a_rank_that_has_only_just_become_late_is_not_called_healthy():
     reports = simulate(2, 335, lambda rank, step: {"forward": 0.05 * (step > 300 and rank == 1)})
 

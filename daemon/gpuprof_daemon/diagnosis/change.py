@@ -1,5 +1,6 @@
 """Find the step since which a job has been slower than in its own past."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -107,7 +108,16 @@ def _find_rise(spans: list[Span]) -> Change | None:
         # The median alone would flip where long and short steps alternate.
         and _quantile(recent, 0.5, _mean) > _SLOWER * _quantile(before, 0.5, _mean)
     )
-    return Change(after[0].first_step, usual, level) if grew else None
+    return Change(_likeliest_onset(after, usual, level), usual, level) if grew else None
+
+
+def _likeliest_onset(spans: Sequence[Span], usual: float, level: float) -> int:
+    """Noise just before a small rise can pass for a part of it. This is the split with the least squares."""
+    gains = [
+        span.steps * (min(max(span.typical_seconds, usual), level) - (usual + level) / 2) for span in spans
+    ]
+    lost_by_starting_at = list(itertools.accumulate(gains[:-1], initial=0.0))
+    return spans[lost_by_starting_at.index(min(lost_by_starting_at))].first_step
 
 
 def _is_enough(spans: Sequence[Span]) -> bool:
@@ -154,5 +164,5 @@ def _phase_getter(phase: int) -> Callable[[Span], float]:
     return lambda span: span.phases[phase]
 
 
-def usual_phases(spans: list[Span]) -> list[float]:
-    return [_quantile(spans, 0.5, _phase_getter(phase)) for phase in range(len(PHASES))]
+def usual_phases(spans: list[Span], share: float = 0.5) -> list[float]:
+    return [_quantile(spans, share, _phase_getter(phase)) for phase in range(len(PHASES))]

@@ -11,7 +11,7 @@ from gpuprof_daemon.diagnosis.state import Captured, RankState
 from gpuprof_daemon.diagnosis.wording import name_and_cause, percent
 from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
-from gpuprof_protos.vitals import INPUT, PHASES, WAIT
+from gpuprof_protos.vitals import INPUT, PHASES, WAIT, Span
 
 _FEW_RANKS = 16
 
@@ -55,7 +55,7 @@ def _explain(
         return culprit
     on_all = max(min(new[each] - old[each] for old, new in pairs) for each in OWN_PHASES)
     if suspect and (suspect.seconds_per_step or 0) > cost / 2 > max(
-        on_all, 2 * delay, _least_wait(peers, captured)
+        on_all, 2 * delay, _growth_on_network(peers, captured, [before for before, _ in sampled if before])
     ):
         return replace(suspect, since_step=change.first_step, evidence=[*suspect.evidence, str(change)])
     name, finding.cause = name_and_cause(phase, uses_data_loader=after[INPUT] > 0)
@@ -67,10 +67,10 @@ def _explain(
     return finding
 
 
-def _least_wait(peers: Sequence[RankState], captured: Captured) -> float:
+def _growth_on_network(peers: Sequence[RankState], captured: Captured, pasts: list[list[Span]]) -> float:
     """What even the last rank waits on a step is the network's time."""
     waits = [min(split[WAIT] for split in step.phases.values()) for step in recent_steps(peers, captured)]
-    return statistics.median(waits or [0.0])
+    return statistics.median(waits or [0.0]) - min(usual_phases(past, 0.1)[WAIT] for past in pasts)
 
 
 def _straggler_behind(
