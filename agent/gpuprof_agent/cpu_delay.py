@@ -7,13 +7,13 @@ import os
 _libc = ctypes.PyDLL(None)
 
 
-def cpu_delay_seconds(native_id: int) -> float:
-    """0 where the kernel does not say."""
+def scheduling_seconds(native_id: int) -> tuple[float, float]:
+    """On a CPU, and waiting for one. Zeros where the kernel does not say."""
     descriptor = _libc.open(b"/proc/self/task/%d/schedstat" % native_id, os.O_RDONLY | os.O_CLOEXEC)
     if descriptor < 0:
-        return 0.0
+        return 0.0, 0.0
     text = ctypes.create_string_buffer(128)
     _libc.read(descriptor, text, ctypes.c_size_t(len(text) - 1))
     _libc.close(descriptor)
     fields = text.value.split()
-    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if len(fields) > 1 else (0.0, 0.0)

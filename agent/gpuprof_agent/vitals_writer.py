@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import replace
 
 from gpuprof_agent import collectives, gpu
-from gpuprof_agent.cpu_delay import cpu_delay_seconds
+from gpuprof_agent.cpu_delay import scheduling_seconds
 from gpuprof_agent.history import History
 from gpuprof_agent.nccl_link import NcclTotals
 from gpuprof_agent.page_writer import PageWriter
@@ -105,7 +105,7 @@ class VitalsWriter:
 
     def _add_span(self, samples: list[Sample], typical_seconds: float) -> None:
         steps = self._steps
-        count, delay = steps.count, cpu_delay_seconds(self._sampler.native_thread)
+        count, (_, delay) = steps.count, scheduling_seconds(self._sampler.native_thread)
         totals = (gc_clock.total_ns[0] / 1e9, delay, *self._nccl.read())
         durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
         self._samples.estimate_until(count)

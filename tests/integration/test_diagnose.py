@@ -63,6 +63,20 @@ def test_waits_in_the_scripts_own_collectives_are_seen(machine, client):
     assert (finding.ranks, finding.phase) == ([1], "forward")
 
 
+@pytest.mark.slow
+def test_fsdp1s_ranks_are_compared_although_their_slices_differ(machine):
+    machine.train("fsdp1.py", ranks=2)
+
+    def work_of_each():
+        views = discovery.scan([machine.runtime_dir], with_vitals=True).ranks
+        kinds = [json.loads(view.vitals[0] or "{}").get("work") for view in views]
+        return all(kinds) and kinds
+
+    first, second = wait_until(work_of_each)
+
+    assert first == second
+
+
 def test_a_stuck_loader_is_shown_by_diagnose_stacks_a_timed_out_capture_and_the_daemon(machine, client):
     machine.daemon("--auto-capture")
     plant(machine, "stuck-loader", onset=8)

@@ -69,7 +69,7 @@ def test_recovery(before, after, recovered, seconds):
 def steps_allowed(monkeypatch, heap_after_step):
     ticks = itertools.count()
     monkeypatch.setattr(budget.time, "monotonic", lambda: next(ticks) // 3)
-    monkeypatch.setattr(budget, "_scheduling", lambda: (0, 0))
+    monkeypatch.setattr(budget, "scheduling_seconds", lambda _: (0, 0))
     step = 0
     limit = budget.Budget(
         WindowRequest(max_stall_seconds=1e6, max_memory_bytes=700 << 20), lambda: heap_after_step(step) << 20

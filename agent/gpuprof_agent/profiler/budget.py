@@ -4,12 +4,14 @@ The profiler cannot be asked how many events it holds, but they sit on the heap,
 the peak memory of stopping are close to proportional to their size there.
 """
 
+import operator
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
+from threading import get_native_id
 
+from gpuprof_agent.cpu_delay import scheduling_seconds
 from gpuprof_agent.profiler import heap
 from gpuprof_protos.agent_messages import WindowRequest
 from gpuprof_protos.units import format_bytes, format_seconds
@@ -31,7 +33,7 @@ class Budget:
     def __init__(self, request: WindowRequest, growth: Callable[[], int] | None = None) -> None:
         self._request = request
         self._detailed = request.shapes or request.stacks or request.memory
-        self._scheduling_at_start = _scheduling()
+        self._scheduling_at_start = scheduling_seconds(get_native_id())
         self._slowdown = 1.0
         self._growth = growth or heap.Growth()
         self._bytes_per_step: deque[float] = deque(maxlen=31)
@@ -84,20 +86,10 @@ class Budget:
         )
         self._estimate = max(confirmed, self._typical_step_bytes * self._steps)
         self._sampled_steps, self._sampled_bytes = self._steps, grown
-        running, waiting = (
-            now - then for now, then in zip(_scheduling(), self._scheduling_at_start, strict=True)
-        )
+        # On a crowded machine the stall is longer.
+        running, waiting = map(operator.sub, scheduling_seconds(get_native_id()), self._scheduling_at_start)
         self._slowdown = 1 + min(waiting / running, 8) if running > 0 else 1.0
         now = time.monotonic()
         self._next_sample_at = now + max(
             _SHORTEST_INTERVAL_SECONDS, (now - began) / _MOST_TIME_SPENT_MEASURING
         )
-
-
-def _scheduling() -> tuple[int, int]:
-    """This thread's time on a CPU and waiting for one. On a crowded machine the stall is longer."""
-    try:
-        running, waiting = Path("/proc/thread-self/schedstat").read_bytes().split()[:2]
-    except OSError:
-        return 0, 0
-    return int(running), int(waiting)
