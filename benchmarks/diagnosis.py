@@ -18,7 +18,7 @@ from gpuprof_client import Client
 from gpuprof_daemon.diagnosis.result import LiveFinding
 from tests.support.machine import Machine, wait_until
 
-SEED = int(os.environ.get("SEED", "6"))
+SEED = int(os.environ.get("SEED", "7"))
 RUNS_A_FAULT, HEALTHY_RUNS, AT_ONCE = 7, 20, 7
 DEADLINE_SECONDS, WATCHED_SECONDS = 15.0, 90.0
 # Sampling is dense for about the first 260 steps, so faults begin on both sides of that.

@@ -15,6 +15,7 @@ from gpuprof_agent.page_writer import PageWriter
 from gpuprof_agent.phases import gc_clock, probes
 from gpuprof_agent.phases.sample_log import SampleLog
 from gpuprof_agent.phases.sampler import Sampler
+from gpuprof_agent.phases.totals import PhaseTotals
 from gpuprof_agent.stall_watch import StallWatch
 from gpuprof_agent.steps import Steps
 from gpuprof_protos import page
@@ -35,6 +36,7 @@ class VitalsWriter:
         self._captured: deque[tuple[int, int]] = deque(maxlen=8)
         self._sampler = Sampler(steps, lambda: self._capturing)
         self._samples = SampleLog()
+        self._phase_totals = PhaseTotals()
         self._history = History()
         self._started_at = time.monotonic()
         self._spanned = 0
@@ -53,7 +55,9 @@ class VitalsWriter:
     @property
     def phase_seconds(self) -> list[float]:
         exact = {GC: gc_clock.total_ns[0] / 1e9}
-        return [exact.get(*each) for each in enumerate(self._samples.totals)] if probes.installed else []
+        return (
+            [exact.get(*each) for each in enumerate(self._phase_totals.seconds)] if probes.installed else []
+        )
 
     def note_window(self, status: page.WindowStatus) -> None:
         capturing, number = status.phase in ("recording", "saving"), self._steps.number
@@ -65,7 +69,7 @@ class VitalsWriter:
 
     def update(self, typical_seconds: float) -> None:
         self.groups = collectives.progress()
-        samples = self._take_samples(typical_seconds)
+        samples = self._take_samples()
         if self._steps.count != self._spanned:
             if self._watch and probes.timeline is None:
                 probes.take_out()
@@ -92,7 +96,7 @@ class VitalsWriter:
     def note_end(self) -> None:
         self._page.write_vitals(replace(self._vitals, ended=True, stall=None), b"", b"")
 
-    def _take_samples(self, typical_seconds: float) -> list[Sample]:
+    def _take_samples(self) -> list[Sample]:
         samples = []
         while self._sampler.finished:
             timeline = self._sampler.finished.popleft()
@@ -100,7 +104,7 @@ class VitalsWriter:
             if timeline.spoiled or not sum(phases):
                 continue
             samples.append(Sample(timeline.step, _wall(timeline.ended_at_ns / 1e9), phases))
-            self._samples.add(samples[-1], typical_seconds)
+            self._samples.add(samples[-1])
         return samples
 
     def _add_span(self, samples: list[Sample], typical_seconds: float) -> None:
@@ -108,7 +112,6 @@ class VitalsWriter:
         count, (_, delay) = steps.count, scheduling_seconds(self._sampler.native_thread)
         totals = (gc_clock.total_ns[0] / 1e9, delay, *self._nccl.read())
         durations, ended_at = steps.durations(self._spanned, count), steps.ended_at(count)
-        self._samples.estimate_until(count)
         if typical_seconds:
             self._sampler.follow_step_time(durations, typical_seconds)
         if self._spanned and durations:
@@ -116,21 +119,21 @@ class VitalsWriter:
             gc_seconds, cpu_delay, nccl_bytes, nccl_seconds = grown
             length = count - self._spanned
             means = map(statistics.fmean, zip(*(sample.phases for sample in samples), strict=True))
-            self._history.add(
-                Span(
-                    first_step=steps.number - length + 1,
-                    steps=length,
-                    sampled_steps=len(samples),
-                    ended_at=_wall(ended_at),
-                    seconds=ended_at - self._spanned_until,
-                    typical_seconds=max(statistics.median_low(durations), 1e-9),
-                    gc_seconds=gc_seconds,
-                    cpu_delay_seconds=cpu_delay,
-                    nccl_bytes=nccl_bytes,
-                    nccl_seconds=nccl_seconds,
-                    phases=tuple(means) or (0.0,) * len(PHASES),
-                )
+            span = Span(
+                first_step=steps.number - length + 1,
+                steps=length,
+                sampled_steps=len(samples),
+                ended_at=_wall(ended_at),
+                seconds=ended_at - self._spanned_until,
+                typical_seconds=max(statistics.median_low(durations), 1e-9),
+                gc_seconds=gc_seconds,
+                cpu_delay_seconds=cpu_delay,
+                nccl_bytes=nccl_bytes,
+                nccl_seconds=nccl_seconds,
+                phases=tuple(means) or (0.0,) * len(PHASES),
             )
+            self._history.add(span)
+            self._phase_totals.add(span, durations, samples, typical_seconds)
             if self._spanned > _WARM_UP_STEPS and (longest := max(durations)) > _STALL_SECONDS:
                 pause = (steps.number - len(durations) + 1 + durations.index(longest), longest)
                 self._pauses = sorted([*self._pauses, pause], key=lambda each: -each[1])[:_MOST_PAUSES]

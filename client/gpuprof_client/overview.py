@@ -1,4 +1,4 @@
-"""The figures of `top`: each rank's pace and phases over the last few seconds."""
+"""The figures of `top`: each rank's recent pace and phases."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpuprof_daemon.diagnosis import hang
 from gpuprof_daemon.diagnosis.result import Diagnosis
 from gpuprof_daemon.diagnosis.state import RankState
-from gpuprof_protos.vitals import GC, PHASES
+from gpuprof_protos.vitals import GC, PAUSE_FACTOR, PHASES
 
 _SPANS, _SAMPLES = 5, 10
 
@@ -58,6 +58,9 @@ def _shares(rank: RankState) -> dict[str, float] | None:
     samples, spans = rank.samples[-_SAMPLES:], rank.recent_spans[-_SPANS:]
     if not samples or not spans:
         return None
+    # Samples can be far apart, and one long ago that held a checkpoint would outweigh all the others.
+    longest = PAUSE_FACTOR * statistics.median(sum(sample.phases) for sample in samples)
+    samples = [each for each in samples if sum(each.phases) <= longest or each.step >= spans[0].first_step]
     means = [statistics.fmean(column) for column in zip(*(sample.phases for sample in samples), strict=True)]
     # Collections are rare, so their share comes from the totals and not from the samples.
     collecting = min(1.0, sum(span.gc_seconds for span in spans) / sum(span.seconds for span in spans))

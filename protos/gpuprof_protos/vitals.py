@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 PHASES = ("input", "forward", "backward", "wait", "optimizer", "gc", "other")
 INPUT, FORWARD, BACKWARD, WAIT, OPTIMIZER, GC, OTHER = range(len(PHASES))
 PHASES_VARIABLE = "GPUPROF_PHASES"
+PAUSE_FACTOR = 3
+"""A step that takes this many times the usual is a pause, such as a checkpoint."""
 
 MOST_SAMPLES, MOST_SPANS, MOST_GROUPS = 64, 128, 24
 _SAMPLE = struct.Struct(f"<qd{len(PHASES)}f")

@@ -63,7 +63,7 @@ def _record(steps, cpu_delay, schedule):
         clock += sum(phases)
         waiting.append(phases)
         if next_sampled_step(number - 1, level) == number:
-            log.add(Sample(number, clock, tuple(phases)), sum(phases))
+            log.add(Sample(number, clock, tuple(phases)))
             sampled.append(phases)
         if sum(lengths := list(map(sum, waiting))) >= 1:
             times = (sum(lengths), statistics.median(lengths), sum(each[GC] for each in waiting))

@@ -223,9 +223,44 @@ def test_a_straggler_in_a_steady_job_is_soon_found_stays_found_and_is_soon_forgo
     assert verdict_after(400 + soon) == verdict_after(700) == verdict_after(1000) == ("problem", [[1]])
 
 
+def named_at(steps, extra):
+    findings = diagnose(simulate(4, steps, extra, scale=10)).findings
+    return ["rotating" if finding.rotating else finding.ranks for finding in findings]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_change_is_not_explained_before_samples_of_it_have_come(seed):
+    def rotates(rank, step):
+        return {"forward": 0.016 * (step > 100 and random.Random(f"{seed} {step}").randrange(4) == rank)}
+
+    assert next(filter(None, (named_at(steps, rotates) for steps in range(105, 140)))) == ["rotating"]
+
+
+def test_a_straggler_that_moves_at_the_same_cost_is_followed():
+    def moves(onset):
+        return lambda rank, step: {"input": 0.05 * (step > onset and rank == 1 + (step > 320))}
+
+    assert named_at(332, moves(100)) == [[2]]
+    # With no faster past, nothing tells the ranks to sample densely.
+    answers = [named_at(steps, moves(0)) for steps in range(384, 720, 32)]
+    assert (answers[0], answers[-1]) == ([], [[2]])
+    assert all(answer in ([], [[2]]) for answer in answers)
+
+
+def test_top_forgets_a_checkpoint_that_was_sampled():
+    sampled = next_sampled_step(200, STEADY_LEVEL)
+    reports = simulate(2, sampled + 50, lambda _, step: {"other": 2 * (step == sampled)}, scale=10)
+
+    assert overview_of(by_job(reports)["j"], diagnose(reports)).ranks[0].phase_shares["other"] == 0
+
+
 @pytest.mark.parametrize("steps", range(500, 540, 8))
 def test_a_slowdown_keeps_its_phase_between_sparse_samples(steps):
-    finding = only_finding(simulate(2, steps, lambda _, step: {"input": 0.03 * (step > 200)}, scale=30))
+    def extra(_, step):
+        # It begins before the agent has learnt a pace, so sampling turns sparse.
+        return {"input": 0.03 * (step > 12)}
+
+    finding = only_finding(simulate(2, steps, extra, scale=30))
 
     assert (finding.kind, finding.phase) == ("slowdown", "input")
 

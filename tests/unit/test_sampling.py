@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuprof_agent.phases.sample_log import SampleLog
 from gpuprof_agent.phases.schedule import STEADY_LEVEL, Schedule, next_sampled_step
-from gpuprof_protos.vitals import Sample
+from gpuprof_agent.phases.totals import PhaseTotals
+from gpuprof_protos.vitals import PHASES, Sample, Span
 
 
 def levels_for(durations, **options):
@@ -34,12 +34,22 @@ def test_few_steps_are_sampled_in_the_long_run_even_if_they_are_uneven_and_pause
     assert statistics.fmean(2**-level for level in levels_for(durations)) < 1 / 12
 
 
-@pytest.mark.parametrize("factor", [0.8, 1.2, 5])
-def test_sampling_is_dense_at_the_start_and_for_a_while_after_a_change(factor):
-    levels = levels_for(noisy(2, 200) + noisy(2 * factor, 200))
+@pytest.mark.parametrize("factor", [1.2, 5])
+def test_sampling_is_dense_at_the_start_and_for_as_long_as_steps_are_slow(factor):
+    levels = levels_for(noisy(2, 200) + noisy(2 * factor, 200) + noisy(2, 200))
 
-    assert set(levels[:30]) == set(levels[208:230]) == {0}
-    assert set(levels[40:200]) == set(levels[250:]) == {STEADY_LEVEL}
+    assert set(levels[:30]) == set(levels[208:410]) == {0}
+    assert set(levels[40:200]) == set(levels[480:]) == {STEADY_LEVEL}
+
+
+def test_it_is_dense_for_a_while_after_steps_become_faster():
+    levels = levels_for(noisy(2, 200) + noisy(1.6, 200))
+
+    assert (set(levels[208:230]), set(levels[250:])) == ({0}, {STEADY_LEVEL})
+
+
+def test_it_is_dense_for_most_of_the_time_if_pauses_are_frequent():
+    assert levels_for([20 if step % 40 == 0 else 1 for step in range(1000)]).count(0) > 700
 
 
 def test_a_slow_drift_counts_as_a_change():
@@ -68,12 +78,22 @@ def test_samples_hit_every_phase_of_a_cycle():
         assert min(shares) > 0.7
 
 
-def test_totals_grow_between_samples_and_count_a_pause_once():
-    log = SampleLog()
-    log.add(Sample(1, 0, (0.25, 0.75, 0, 0, 0, 0, 0)), 1)
-    log.estimate_until(20)
-    assert log.totals[:2] == [5, 15]
+def test_totals_add_up_to_the_time_that_passed_and_split_pauses_apart_from_other_steps():
+    totals = PhaseTotals()
 
-    log.add(Sample(21, 0, (0, 0, 0, 0, 0, 0, 100)), 1)
-    log.estimate_until(31)
-    assert log.totals[-1] == 100 + 10 * 2 / 2
+    def grown_by(durations, gc_seconds=0, **sampled):
+        before = list(totals.seconds)
+        span = Span(1, len(durations), 0, 0, sum(durations), 1, gc_seconds, 0, 0, 0, ())
+        samples = [Sample(1, 0, tuple(sampled.get(name, 0) for name in PHASES))] if sampled else []
+        totals.add(span, durations, samples, 1)
+        return {
+            name: new - old
+            for name, old, new in zip(PHASES, before, totals.seconds, strict=True)
+            if new > old
+        }
+
+    assert grown_by([1] * 4, forward=0.25, backward=0.75) == {"forward": 1, "backward": 3}
+    assert grown_by([20]) == {"other": 20}
+    assert grown_by([20], input=20) == grown_by([20]) == {"input": 20}
+    assert grown_by([1] * 8) == {"forward": 2, "backward": 6}
+    assert grown_by([20], gc_seconds=19) == {"input": 1}

@@ -26,13 +26,13 @@ class Sampler:
         """The training thread, once a step has ended."""
         self.native_thread = 0
         """The kernel's id for it. After a fork, `threading` may still give the parent's."""
-        self._next_step = 0
+        self._next_step = self._planned_level = 0
         steps.on_due, steps.due = self._on_due, 1
 
     def follow_step_time(self, durations: list[float], typical_seconds: float) -> None:
         """From the heartbeat. If samples are to be denser, the planned one may be too far off."""
-        before, self._level = self._level, self._schedule.level_after(durations, typical_seconds)
-        if before is not None and self._level < before and probes.timeline is None:
+        self._level = self._schedule.level_after(durations, typical_seconds)
+        if self._level < self._planned_level and probes.timeline is None:
             self._steps.due = 0
 
     @torch_private.hidden_from_dynamo
@@ -56,7 +56,7 @@ class Sampler:
             level = self._level
             if level is None:
                 level = dense_level(steps.ended_at(count) - steps.ended_at(count - 1)) if count > 1 else 0
-            self._next_step = next_sampled_step(number, level)
+            self._next_step, self._planned_level = next_sampled_step(number, level), level
         wait = max(1, self._next_step - number - 1)
         steps.due = count + (min(wait, _STEPS_FOR_DEVICE_TO_CATCH_UP) if self._on_device else wait)
         # A profiled step is not a fair sample, and our wrappers have no place in its trace.

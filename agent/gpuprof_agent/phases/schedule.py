@@ -5,11 +5,14 @@ import math
 import statistics
 from collections.abc import Iterable
 
+from gpuprof_protos.vitals import PAUSE_FACTOR
+
 STEADY_LEVEL = 5
 DENSE_SAMPLES = 32
 # Dense samples are from one to two times this far apart.
 _SPACING_SECONDS = 0.55
 _HIGHEST_LEVEL = 24
+_FREQUENT_PAUSE_STEPS = 64
 
 # These are logarithms of a step's time over the usual one. The slack is half the least change that matters.
 _SLACK = 0.04
@@ -20,26 +23,38 @@ _CAUTION = 7
 
 
 class Schedule:
-    """Sparse while step time holds, and dense for a while after it changes: every fault changes it."""
+    """Sparse only while the job holds its best pace, since every fault costs step time."""
 
     def __init__(self, *, always_dense: bool = False) -> None:
         self._always_dense = always_dense
         self._learning: list[float] = []
         self._pace: _Pace | None = None
+        self._best = math.inf
+        self._steps_since_pause = math.inf
 
     def level_after(self, durations: Iterable[float], typical_seconds: float) -> int:
         level = dense_level(typical_seconds)
         if self._always_dense or level >= STEADY_LEVEL:
             self._learning, self._pace = [], None
             return level
-        for log_seconds in (math.log(seconds) for seconds in durations if seconds > 0):
-            if self._pace is None:
-                self._learning.append(log_seconds)
-            elif self._pace.is_broken_by(log_seconds):
+        for seconds in filter(None, durations):
+            if self._pauses_recur(seconds > PAUSE_FACTOR * typical_seconds):
+                self._learning, self._pace = [], None
+            elif self._pace is None:
+                self._learning.append(math.log(seconds))
+            elif self._pace.is_broken_by(math.log(seconds)):
                 self._pace = None
         if len(self._learning) >= DENSE_SAMPLES << level:
-            self._learning, self._pace = [], _Pace(self._learning)
+            pace, self._learning = _Pace(self._learning), []
+            self._best = min(self._best, pace.level + pace.doubt)
+            self._pace = pace if pace.level - pace.doubt < self._best + 2 * _SLACK else None
         return STEADY_LEVEL if self._pace else level
+
+    def _pauses_recur(self, is_pause: bool) -> bool:
+        """Sparse samples would seldom hit one, and so could not say where its time goes."""
+        gap = self._steps_since_pause
+        self._steps_since_pause = 0 if is_pause else gap + 1
+        return is_pause and gap < _FREQUENT_PAUSE_STEPS
 
 
 class _Pace:
@@ -55,6 +70,8 @@ class _Pace:
             max(_CAUTION * variance / (2 * _SLACK), _MOST_FROM_ONE_STEP), _MOST_EVIDENCE_NEEDED
         )
         self._slower = self._faster = 0.0
+        self.level = self._usual + self._mean
+        self.doubt = math.sqrt(variance / len(excesses))
 
     def is_broken_by(self, log_seconds: float) -> bool:
         excess = self._excess(log_seconds) - self._mean

@@ -15,6 +15,7 @@ _SLOWER, _BEYOND_DOUBT = 1.12, 1.5
 _SHORT_PAST_SECONDS, _PASSING_SECONDS = 3.5, 60.0
 _LEAST_GROWTH_SECONDS = 0.001
 _FEWEST_STEPS, _FEWEST_SAMPLES = 10, 6
+_MOST_STEPS_AWAITED = 256
 # Longer than the stragglers' window, which usually has the better evidence.
 _FEWEST_SECONDS = WINDOW_SECONDS + 1
 
@@ -61,6 +62,16 @@ def _rise_in_own_time(peers: Sequence[RankState], captured: Captured, spans: lis
     if not before or after - before < growth / 4:
         return None
     return Change(first_step, before, after, _may_pass(first_step, before, before + growth, spans, 0))
+
+
+def awaits_samples(change: Change, rank: RankState) -> bool:
+    """Sampling turns dense a few steps after a change. In some jobs no step can be sampled."""
+    since = [span for span in rank.spans if span.first_step >= change.first_step]
+    return (
+        bool(rank.samples)
+        and _samples_since(change.first_step, since) < _FEWEST_SAMPLES
+        and sum(span.steps for span in since) < _MOST_STEPS_AWAITED
+    )
 
 
 def _samples_since(first_step: int, spans: list[Span]) -> int:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gpuprof_daemon.diagnosis import hang, nccl_straggler, slowdown, straggler
-from gpuprof_daemon.diagnosis.change import find_change, has_a_past
+from gpuprof_daemon.diagnosis.change import awaits_samples, find_change, has_a_past
 from gpuprof_daemon.diagnosis.result import HEALTHY, PROBLEM, TOO_LITTLE_DATA, Diagnosis, LiveFinding
 from gpuprof_daemon.diagnosis.state import Captured, RankState, by_work
 from gpuprof_protos.ranks import format_ranks, name_ranks
@@ -77,11 +77,9 @@ def _judge_speed(ranks: list[RankState], captured: Captured, result: Diagnosis) 
             explained[0].since_step = change.first_step
             explained[0].evidence.append(str(change))
             continue
-        finding = (
-            None
-            if change.may_pass
-            else slowdown.explain(change, ranks if coupled else peers, captured, suspect)
-        )
+        finding = None
+        if not change.may_pass and not awaits_samples(change, peers[0]):
+            finding = slowdown.explain(change, ranks if coupled else peers, captured, suspect)
         if not finding or (not is_settled and (finding.ranks or finding.phase == PHASES[WAIT])):
             _admit(result, f"{change}; it is too soon to say why, so try again within a minute")
         else:

@@ -1,5 +1,6 @@
 """Find the ranks that the others wait for."""
 
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -25,7 +26,7 @@ from gpuprof_protos.ranks import name_ranks
 from gpuprof_protos.units import format_seconds
 from gpuprof_protos.vitals import GC, INPUT, PHASES, WAIT, Span
 
-FEWEST_SAMPLES = 6
+FEWEST_SAMPLES, _SAMPLES_TO_CLEAR = 6, 2
 # A share of the sampled steps that checkpoints and evaluations stay below.
 _OFTEN = 0.4
 _LEAST_COST = 0.10
@@ -60,10 +61,14 @@ def compare(peers: Sequence[RankState], captured: Captured) -> Comparison:
         counts = Counter(step.worst for step in late_steps)
         ((most_often, count),) = counts.most_common(1)
         if count < NEARLY_ALWAYS * len(late_steps):
+            if _has_moved(steps, late_steps):
+                return Comparison(len(steps), [], is_settled=False)
             return _allow_for_cpus(sorted(counts), steps, late_steps, delays, rotates=True)
         if _has_just_begun(steps) and _chance_in_rotation(count, len(late_steps), len(peers)) > _TOO_UNLIKELY:
             return Comparison(len(steps), [], is_settled=False)
         culprits = [most_often]
+    if _have_recovered(culprits, steps):
+        return Comparison(len(steps), [], is_settled=False)
     return _allow_for_cpus(culprits, steps, _late_steps(culprits, steps), delays, rotates=False)
 
 
@@ -87,6 +92,19 @@ def _late_steps(ranks: list[int], steps: list[Step]) -> list[Step]:
 def _has_just_begun(steps: list[Step]) -> bool:
     newest, oldest = steps[: len(steps) // 3], steps[-(len(steps) // 4) :]
     return sum(not step.late for step in newest) <= 1 and sum(bool(step.late) for step in oldest) <= 1
+
+
+def _have_recovered(ranks: list[int], steps: list[Step]) -> bool:
+    """They were late on every sample, and then on none. Sparse samples are slow to leave the window."""
+    was_late = [not set(ranks).isdisjoint(step.late) for step in steps]
+    punctual = was_late.index(True)
+    return punctual >= _SAMPLES_TO_CLEAR and all(was_late[punctual:])
+
+
+def _has_moved(steps: list[Step], late_steps: list[Step]) -> bool:
+    """One rank has taken over from another, once. That is no rotation."""
+    changes = sum(new.worst != old.worst for new, old in itertools.pairwise(late_steps))
+    return changes == 1 and len(late_steps) == len(steps)
 
 
 def _chance_in_rotation(count: int, steps: int, ranks: int) -> float:
