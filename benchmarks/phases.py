@@ -13,32 +13,30 @@ from gpuprof_daemon import discovery
 from gpuprof_protos.vitals import unpack_spans
 from tests.support.machine import BIN, Machine
 
-# Layers, rounds, and megabytes swept through the caches before each step, as a large model's work would be.
-LOOPS = {"2 layers": (2, 1500, 0), "40 layers": (40, 700, 0), "cold caches": (2, 700, 64)}
+# Layers, pairs of steps, and megabytes swept through the caches before each, as a large model would.
+LOOPS = {"2 layers": (2, 15_000, 0), "40 layers": (40, 15_000, 0), "cold caches": (2, 12_000, 64)}
 STEP_SECONDS = (0.04, 0.1, 0.3, 1.0)
 WATCHED_SECONDS = 240
 
 
 def run(machine: Machine) -> Iterator[Figure]:
-    costs = {}
+    costs = []
     for name, arguments in LOOPS.items():
         command = [BIN / "gpuprof-ctl", "run", "--", sys.executable, JOBS / "phased.py", *arguments]
-        added = costs[name] = json.loads(run_timed(command)[1])
+        added = json.loads(run_timed(command)[1])
+        (always, doubt), (sampling, sampling_doubt) = added["always"], added["sampling"]
+        costs.append((always, sampling))
         baseline = f"a step without them: {added['step']:.0f} µs"
-        yield Figure(f"phases, a step between samples, {name}", added["waiting"], " µs", 15, baseline)
-        yield Figure(f"phases, a sampled step, {name}", added["sampling"], " µs", None, baseline)
-        share = 2 ** -dense_level(added["step"] / 1e6)
+        yield Figure(f"phases, every step, {name}", always, " µs", None, f"±{doubt:.1f}; {baseline}")
+        yield Figure(f"phases, more for a sample, {name}", sampling, " µs", None, f"±{sampling_doubt:.0f}")
+        period = 2 ** dense_level(added["step"] / 1e6)
         yield Figure(
-            f"phases, mean, {name}", _mean(added, share), " µs", 15, f"1 step in {1 / share:.0f} sampled"
+            f"phases, mean, {name}", always + sampling / period, " µs", 15, f"1 step in {period} sampled"
         )
     for seconds, (sampled, steps) in _count_samples(machine).items():
-        mean = max(_mean(added, sampled / steps) for added in costs.values())
+        mean = max(always + sampling * sampled / steps for always, sampling in costs)
         counted = f"the costliest loop's figures, with {sampled} of {steps} steps sampled"
         yield Figure(f"phases, mean at {seconds:g} s steps", mean, " µs", 15, counted)
-
-
-def _mean(added: dict[str, float], share: float) -> float:
-    return added["waiting"] + share * (added["sampling"] - added["waiting"])
 
 
 def _count_samples(machine: Machine) -> dict[float, tuple[int, int]]:

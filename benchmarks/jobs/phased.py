@@ -1,11 +1,13 @@
-"""A DDP loop over a DataLoader, in which phases are by turns absent, between samples, and sampling."""
+"""A DDP loop over a DataLoader, in which each step with phases is paired with its neighbour without."""
 
 import gc
 import json
+import math
 import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,7 +18,7 @@ from gpuprof_agent.phases import sampler
 from gpuprof_agent.phases.schedule import STEADY_LEVEL
 from gpuprof_agent.steps import NEVER
 
-layers, rounds, swept_megabytes = map(int, sys.argv[1:])
+layers, pairs, swept_megabytes = map(int, sys.argv[1:])
 ballast = torch.zeros(swept_megabytes << 20, dtype=torch.uint8)
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers))))
@@ -38,22 +40,37 @@ def step() -> float:
     return (time.thread_time_ns() - began) / 1e3
 
 
-def time_block(mode: str) -> float:
-    DistributedDataParallel._pre_forward = wrapper.__wrapped__ if mode == "absent" else wrapper
+def step_with_phases(present: bool) -> float:
+    DistributedDataParallel._pre_forward = wrapper if present else wrapper.__wrapped__
     pre_hooks.clear()
-    pre_hooks.update({} if mode == "absent" else our_hooks)
-    gc.callbacks[:] = [] if mode == "absent" else our_callbacks
+    pre_hooks.update(our_hooks if present else {})
+    gc.callbacks[:] = our_callbacks if present else []
+    return step()
+
+
+def two_steps(sampled: bool) -> float:
+    """A sample begins as the step before it ends."""
+    wanted = steps.number + 2
     # The real choice is still made, since it is part of the cost.
     sampler.next_sampled_step = lambda after, _: (
-        choose(after, STEADY_LEVEL) and (after + 1 if mode == "sampling" else NEVER // 2)
+        choose(after, STEADY_LEVEL) and (wanted if after < wanted else NEVER // 2)
     )
-    steps.due = 0
-    return statistics.fmean([step() for _ in range(7)][3:])
+    steps.due = 0 if sampled else NEVER
+    return step() + step()
+
+
+def added_by(timed: Callable[[bool], float], count: int) -> tuple[float, float]:
+    """The median difference, and half the width of its 95% confidence interval."""
+    rounds = ({on: timed(on) for on in random.sample((False, True), 2)} for _ in range(count))
+    differences = sorted(times[True] - times[False] for times in rounds)
+    middle, margin = count // 2, math.isqrt(count)
+    return differences[middle], (differences[middle + margin] - differences[middle - margin]) / 2
 
 
 for _ in range(200):
     step()
-modes = ["absent", "waiting", "sampling"]
-blocks = [{mode: time_block(mode) for mode in random.sample(modes, len(modes))} for _ in range(rounds)]
-added = {mode: statistics.median(block[mode] - block["absent"] for block in blocks) for mode in modes[1:]}
-print(json.dumps(added | {"step": statistics.median(block["absent"] for block in blocks)}))
+sampler.Sampler.follow_step_time = lambda *_: None  # The heartbeat would move the samples.
+sampling = added_by(two_steps, pairs // 10)
+steps.due = NEVER
+usual = statistics.median(step_with_phases(False) for _ in range(200))
+print(json.dumps({"always": added_by(step_with_phases, pairs), "sampling": sampling, "step": usual}))
