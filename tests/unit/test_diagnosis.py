@@ -242,7 +242,7 @@ def test_a_straggler_that_moves_at_the_same_cost_is_followed():
 
     assert named_at(332, moves(100)) == [[2]]
     # With no faster past, nothing tells the ranks to sample densely.
-    answers = [named_at(steps, moves(0)) for steps in range(384, 720, 32)]
+    answers = [named_at(steps, moves(0)) for steps in range(448, 1100, 64)]
     assert (answers[0], answers[-1]) == ([], [[2]])
     assert all(answer in ([], [[2]]) for answer in answers)
 

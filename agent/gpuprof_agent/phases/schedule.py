@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from gpuprof_protos.vitals import PAUSE_FACTOR
 
-STEADY_LEVEL = 5
+STEADY_LEVEL = 6
 DENSE_SAMPLES = 32
 # Dense samples are from one to two times this far apart.
 _SPACING_SECONDS = 0.55
