@@ -7,8 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuprof_agent.phases import probes
+from gpuprof_agent.phases.sampler import Sampler
 from gpuprof_agent.phases.schedule import STEADY_LEVEL, Schedule, next_sampled_step
 from gpuprof_agent.phases.totals import PhaseTotals
+from gpuprof_agent.steps import Steps
 from gpuprof_protos.vitals import PHASES, Sample, Span
 
 
@@ -58,6 +61,25 @@ def test_a_slow_drift_counts_as_a_change():
 
 def test_it_can_be_kept_dense():
     assert set(levels_for(noisy(2, 200), always_dense=True)) == {0}
+
+
+@pytest.mark.parametrize(("setting", "while_steady"), [("1", 2), ("dense", 128)])
+def test_the_sampler_follows_the_schedule_without_waiting_for_its_planned_sample(
+    monkeypatch, setting, while_steady
+):
+    monkeypatch.setenv("GPUPROF_PHASES", setting)
+    monkeypatch.setattr(probes, "installed", True)
+    monkeypatch.setattr(probes, "timeline", None)
+    steps, sampled = Steps(memoryview(bytearray(64)).cast("q")), set()
+    sampler = Sampler(steps, lambda: False)
+
+    for seconds in [1] * 256 + [2] * 30:
+        steps.boundary()
+        sampler.follow_step_time([seconds], seconds)
+        sampled.update(timeline.step for timeline in sampler.finished)
+
+    assert len(sampled.intersection(range(128, 256))) == while_steady
+    assert sampled.issuperset(range(262, 286))
 
 
 @given(st.integers(0, 10**12), st.integers(1, 12))
