@@ -1,89 +1,136 @@
-"""A DDP loop over a DataLoader, in which each step with phases is paired with its neighbour without."""
+"""DDP jobs of two ranks, one for each length of step, that measure what their agents cost them.
+
+Sleeps stand for a device's work. Each rank prints the shares of its time as a line of JSON.
+"""
 
 import gc
 import json
-import math
+import os
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+import torch._dynamo  # The optimizer would import it in each rank.
+from torch import distributed, nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from gpuprof_agent.startup import lifecycle
-from gpuprof_agent.steps.steps import NEVER
-from gpuprof_agent.telemetry.phases import sampler
+from gpuprof_agent.telemetry.phases import probes
 
-layers, pairs, swept_megabytes = map(int, sys.argv[1:])
-ballast = torch.zeros(swept_megabytes << 20, dtype=torch.uint8)
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(layers))))
-optimizer = torch.optim.SGD(model.parameters(), lr=0)
-batches = iter(DataLoader([torch.randn(8, 64)] * 10**6, batch_size=None))
-steps = lifecycle.agent.steps
-wrapper = DistributedDataParallel._pre_forward
-pre_hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
-our_hooks, our_callbacks = dict(pre_hooks), list(gc.callbacks)
-chore = lifecycle.agent._publisher._signals["phases"]._sampler._chore
-choose = sampler.next_sampled_step
+RANKS = 2
+# A new rank does more for its first 20 s, as one does whose steps have just become slower.
+STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS = 4, 12, 12
+BLOCKS, BLOCK_SECONDS = 6, 6
+TURN_SECONDS, PAIRED_SECONDS = 0.8, 80
+# Putting the agent in or taking it out slows the next steps.
+STEPS_AFTER_A_SWITCH = 2
 
 
-def step() -> float:
-    ballast.add_(1)
-    began = time.thread_time_ns()
-    optimizer.zero_grad()
-    model(next(batches)).sum().backward()
-    optimizer.step()
-    return (time.thread_time_ns() - began) / 1e3
+class Batches(IterableDataset):
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        while True:
+            yield torch.ones(8, 32), torch.ones(8, 32)
 
 
-def step_with_phases(present: bool) -> float:
-    DistributedDataParallel._pre_forward = wrapper if present else wrapper.__wrapped__
-    pre_hooks.clear()
-    pre_hooks.update(our_hooks if present else {})
-    gc.callbacks[:] = our_callbacks if present else []
-    return step()
+class Device(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs, seconds):
+        context.seconds = seconds
+        time.sleep(0.4 * seconds)
+        return inputs.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        time.sleep(0.6 * context.seconds)
+        return gradient, None
 
 
-def three_steps(measured: int) -> float:
-    """The time of three steps, of which so many are measured. Each begins as the step before it ends."""
-    wanted = range(steps.number + 2, steps.number + 2 + measured)
-    # The real choice is still made, since it is part of the cost.
-    sampler.next_sampled_step = lambda after, _: (
-        choose(after, 3) and (after + 1 if after + 1 in wanted else NEVER // 2)
-    )
-    if measured:
-        chore.hurry()
-    else:
-        steps.due = NEVER
-    return step() + step() + step()
+class Rank:
+    def __init__(self, step_seconds: float) -> None:
+        self._seconds, self._agent = step_seconds, lifecycle.agent
+        self._model = nn.parallel.DistributedDataParallel(nn.Linear(32, 32))
+        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=0)
+        self._batches = iter(DataLoader(Batches(), batch_size=None))
+
+    def step(self) -> float:
+        """Take a step, and return the CPU time that it took this thread."""
+        began = time.thread_time()
+        self._optimizer.zero_grad()
+        inputs, targets = next(self._batches)
+        (Device.apply(self._model(inputs), self._seconds) - targets).sum().backward()
+        self._optimizer.step()
+        return time.thread_time() - began
+
+    def agents_share(self, seconds: float) -> float:
+        """Train for about so long, and return the share of a core that the agent's threads took."""
+        began, before = time.monotonic(), _agent_seconds()
+        for _ in range(round(seconds / self._seconds)):
+            self.step()
+        return (_agent_seconds() - before) / (time.monotonic() - began)
+
+    def measured_share(self) -> float:
+        return 2.0 ** -self._agent._publisher._signals["phases"]._sampler._level
+
+    def added_to_steps(self) -> list[float]:
+        """What the agent adds to the training thread, from neighbouring runs of steps with and without it."""
+        length = max(round(TURN_SECONDS / self._seconds), 2) + STEPS_AFTER_A_SWITCH
+        turns = {True: self._with_agent, False: self._without_agent}
+        added = []
+        for _ in range(round(PAIRED_SECONDS / (2 * length * self._seconds))):
+            times = {on: turns[on](length)[STEPS_AFTER_A_SWITCH:] for on in random.sample((False, True), 2)}
+            added.append((statistics.fmean(times[True]) - statistics.fmean(times[False])) / self._seconds)
+        return added
+
+    def _with_agent(self, count: int) -> list[float]:
+        return [self.step() for _ in range(count)]
+
+    def _without_agent(self, count: int) -> list[float]:
+        steps, ddp = self._agent.steps, nn.parallel.DistributedDataParallel
+        optimizers = sys.modules["torch.optim.optimizer"]
+        hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks, gc.callbacks
+        ours, wrapper, chores = [each.copy() for each in hooks], ddp._pre_forward, steps.on_due
+        for each in hooks:
+            each.clear()
+        ddp._pre_forward, steps.on_due = wrapper.__wrapped__, lambda: None
+        probes.end()
+        times = []
+        for _ in range(count):
+            times.append(self.step())
+            steps.boundary()  # Outside the timing, so that the agent sees no pause.
+        hooks[0].update(ours[0])
+        hooks[1].update(ours[1])
+        hooks[2].extend(ours[2])
+        ddp._pre_forward, steps.on_due = wrapper, chores
+        return times
 
 
-def added_by(timed: Callable[[bool], float], count: int) -> tuple[float, float]:
-    """The median difference, and half the width of its 95% confidence interval."""
-    rounds = ({on: timed(on) for on in random.sample((False, True), 2)} for _ in range(count))
-    differences = sorted(times[True] - times[False] for times in rounds)
-    middle, margin = count // 2, math.isqrt(count)
-    return differences[middle], (differences[middle + margin] - differences[middle - margin]) / 2
+def _agent_seconds() -> float:
+    """The CPU time of every thread but the training thread and torch's, which have names."""
+    others = (task for task in Path("/proc/self/task").iterdir() if task.name != str(os.getpid()))
+    others = (task for task in others if not (task / "comm").read_text().startswith(("pt_", "gloo")))
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in others) / 1e9
 
 
-for _ in range(200):
-    step()
-sampler.Sampler.follow_step_time = lambda *_: None  # The heartbeat would move the samples.
-alone = added_by(lambda on: three_steps(int(on)), pairs // 6)
-in_a_row = added_by(lambda on: three_steps(1 + on), pairs // 6)
-steps.due = NEVER
-usual = statistics.median(step_with_phases(False) for _ in range(200))
-print(
-    json.dumps(
-        {
-            "every step": added_by(step_with_phases, pairs),
-            "one alone": alone,
-            "in a row": in_a_row,
-            "step": usual,
-        }
-    )
-)
+def measure(step_seconds: float, number: int) -> None:
+    os.environ.update(RANK=str(number), WORLD_SIZE=str(RANKS))
+    store = f"file://{Path.cwd()}/store-{step_seconds}"
+    distributed.init_process_group("gloo", store, rank=number, world_size=RANKS)
+    rank = Rank(step_seconds)
+    _, new, _ = map(rank.agents_share, (STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS))
+    steady = [rank.agents_share(BLOCK_SECONDS) for _ in range(BLOCKS)]
+    shares = {"new": [new], "steady": steady, "measured": [rank.measured_share()]}
+    line = json.dumps([step_seconds, shares | {"in_steps": rank.added_to_steps()}])
+    os.write(1, f"{line}\n".encode())
+
+
+gc.freeze()
+ranks = [(float(seconds), number) for seconds in sys.argv[1:] for number in range(RANKS)]
+for place in ranks:
+    if os.fork() == 0:
+        measure(*place)
+        raise SystemExit
+sys.exit(any([os.wait()[1] for _ in ranks]))
