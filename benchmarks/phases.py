@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from benchmarks.driven_job import JOBS
 from benchmarks.figure import Figure
 from benchmarks.timing import run_timed
-from gpuprof_protos.grouping import flat, group_by
+from gpuprof_protos.grouping import group_by
 from tests.support.machine import BIN, Machine
 
 STEP_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 2.0)
@@ -25,11 +25,14 @@ def run(machine: Machine) -> Iterator[Figure]:
     assert jobs.popen.wait() == 0, jobs.stderr
     by_length = group_by(map(json.loads, jobs.stdout.splitlines()), lambda line: line[0])
     for seconds, lines in sorted(by_length.items()):
-        shares = {name: list(flat(line[1][name] for line in lines)) for name in lines[0][1]}
+        (_, first), (_, second) = lines
+        shares = {
+            name: list(map(statistics.fmean, zip(first[name], second[name], strict=True))) for name in first
+        }
         mean = {name: statistics.fmean(each) for name, each in shares.items()}
         interval = math.hypot(_interval(shares["in_steps"]), _interval(shares["steady"]))
         parts = (
-            f"±{interval:.3%}; {mean['in_steps']:.3%} in steps, {mean['measured']:.0%} of which are measured; "
+            f"±{interval:.3%}; {mean['in_steps']:.3%} in steps, with {mean['measured']:.0%} measured; "
             f"{mean['in_steps'] + mean['new']:.3%} while it is new"
         )
         total = mean["in_steps"] + mean["steady"]
@@ -48,5 +51,6 @@ def _lost_to_agents_thread() -> Figure:
 
 
 def _interval(values: list[float]) -> float:
-    """Half the width of their mean's 95% confidence interval. The factor is Student's for eight values."""
-    return 2.36 * statistics.stdev(values) / len(values) ** 0.5
+    """Half the width of their mean's 95% confidence interval, with an approximation of Student's factor."""
+    freedom = len(values) - 1
+    return (1.96 + 2.4 / freedom + 3.2 / freedom**2) * statistics.stdev(values) / len(values) ** 0.5

@@ -60,7 +60,7 @@ class Agent:
         self._window = Window(self.steps, self.slot, self._make_recorder)
         self._scheduler: Scheduler | None = None
         socket_path = places.agent_socket(self._runtime_dir, token)
-        self._server = AgentServer(AgentService(self), socket_path, self.heartbeat, self._publisher.sample)
+        self._server = AgentServer(AgentService(self), socket_path, self.heartbeat, self._publisher)
         self._server.quick_beats = _QUICK_BEATS_AFTER_ATTACH * attached
         self.identify(job_name)
 

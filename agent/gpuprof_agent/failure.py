@@ -56,12 +56,12 @@ def turn_off(error: Exception) -> None:
             on_turn_off()
 
 
-def guarded_as_signal(name: str, function: Callable[[], Result]) -> Callable[[], Result | None]:
+def guarded_as_signal(name: str, function: Callable[..., Result]) -> Callable[..., Result | None]:
     """Wrap a live signal's work, so that its errors cost only that signal. It then runs no more."""
 
-    def guard() -> Result | None:
+    def guard(*args: object) -> Result | None:
         try:
-            return None if name in failed_signals else function()
+            return None if name in failed_signals else function(*args)
         except Exception as error:
             lose_signal(name, error)
             return None

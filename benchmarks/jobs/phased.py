@@ -25,7 +25,7 @@ RANKS = 2
 # A new rank does more for its first 20 s, as one does whose steps have just become slower.
 STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS = 4, 12, 12
 BLOCKS, BLOCK_SECONDS = 6, 6
-TURN_SECONDS, PAIRED_SECONDS = 0.8, 80
+TURN_SECONDS, PAIRED_SECONDS = 0.4, 120
 # Putting the agent in or taking it out slows the next steps.
 STEPS_AFTER_A_SWITCH = 2
 
@@ -77,11 +77,13 @@ class Rank:
 
     def added_to_steps(self) -> list[float]:
         """What the agent adds to the training thread, from neighbouring runs of steps with and without it."""
-        length = max(round(TURN_SECONDS / self._seconds), 2) + STEPS_AFTER_A_SWITCH
+        length = max(round(TURN_SECONDS / self._seconds), 4) + STEPS_AFTER_A_SWITCH
         turns = {True: self._with_agent, False: self._without_agent}
-        added = []
+        added, choices = [], random.Random(0)
         for _ in range(round(PAIRED_SECONDS / (2 * length * self._seconds))):
-            times = {on: turns[on](length)[STEPS_AFTER_A_SWITCH:] for on in random.sample((False, True), 2)}
+            # The ranks take opposite turns, so that a change in the machine's speed cancels in their mean.
+            first = (choices.random() < 0.5) == bool(distributed.get_rank())
+            times = {on: turns[on](length)[STEPS_AFTER_A_SWITCH:] for on in (first, not first)}
             added.append((statistics.fmean(times[True]) - statistics.fmean(times[False])) / self._seconds)
         return added
 
@@ -133,4 +135,4 @@ for place in ranks:
     if os.fork() == 0:
         measure(*place)
         raise SystemExit
-sys.exit(any([os.wait()[1] for _ in ranks]))
+sys.exit(sum(os.wait()[1] for _ in ranks) > 0)

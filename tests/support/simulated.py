@@ -6,6 +6,7 @@ import statistics
 from functools import partial
 
 from gpuprof_agent.steps.steps import Steps
+from gpuprof_agent.telemetry.attention import Attention
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.signal import Training
 from gpuprof_agent.telemetry.signals.ledger import Ledger
@@ -62,7 +63,8 @@ def _record(rows, cpu_delay):
     lengths = [sum(phases) for phases, _ in rows]
     clock = NOW - sum(lengths)
     steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: round((clock - NOW + 1e6) * 1e9))
-    ledger, history, samples = Ledger(Training(steps, None, None)), SpanLog(), []
+    attention = Attention(steps)
+    ledger, history, samples = Ledger(Training(steps, None, attention, None)), SpanLog(), []
     draft, first, level, compiled = Draft(), 1, affordable_level(lengths[0]), {}
     for number, (phases, more) in enumerate(rows, start=1):
         clock += sum(phases)
@@ -84,7 +86,9 @@ def _record(rows, cpu_delay):
             draft.vitals.phases_on, draft.typical_seconds = True, steps.typical_seconds()
             draft.compile_seconds = compiled
             ledger.fill(last := draft)
-            level = affordable_level(statistics.fmean(lengths[max(0, number - 128) : number]))
+            attention.follow_pace(draft.typical_seconds if number > len(waiting) else 0.0)
+            mean = statistics.fmean(lengths[max(0, number - 128) : number])
+            level = affordable_level(mean, steady=not attention.is_close)
             draft, first = Draft(), number + 1
     last.samples, last.spans = b"".join(samples[-64:]), history.pack()
     return last

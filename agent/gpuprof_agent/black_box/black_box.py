@@ -34,6 +34,8 @@ class BlackBox:
         self._departure: DepartureNotes | None = None
         self._file: HistoryFile | None = None
         self._beats = self._recorded = 0
+        self._read: Draft | None = None
+        """The page that the latest reading was taken from."""
         self._retry_at = 0.0
         self._has_written_word = False
         self._oom_kills: int | None = None
@@ -65,6 +67,7 @@ class BlackBox:
         # The page is that of the latest heartbeat, and the one before may show more of a hang.
         if self._file:
             self._file.reuse_last_slot()
+        self._read = None  # The last reading gives the last step.
         self.beat(draft)
         self._write_word()  # For a job that has ended before its first heartbeat.
 
@@ -92,7 +95,7 @@ class BlackBox:
         )
         if self._departure:
             self._departure.write_to(file.descriptor)
-        self._beats = 0
+        self._beats, self._read = 0, None
         return file
 
     def _record(self, file: HistoryFile, draft: Draft) -> None:
@@ -100,7 +103,9 @@ class BlackBox:
         if self._beats % _BEATS_BETWEEN_OOM_COUNTS == 0:
             self._oom_kills = self._count_oom_kills()
         self._beats += 1
-        file.add(self._new_steps(now - monotonic), self._reading(draft, now), monotonic)
+        reading = b"" if draft is self._read else self._reading(draft, now)
+        self._read = draft
+        file.add(self._new_steps(now - monotonic), reading, monotonic)
         glimpses = [(at + now - monotonic, step, frame) for at, step, frame in latest_notes.glimpses]
         heard = self._departure.listen() if self._departure else []
         checksum = history.page_checksum(page)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpuprof_agent import failure
 from gpuprof_protos.system import nccl_plugin
+from gpuprof_protos.text.units import OFF_WORDS
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 # Python shows its C handlers only by setting them for some signal. This one gets its default back at once.
@@ -20,7 +21,7 @@ class DepartureNotes:
     def __init__(self, counters: memoryview, oom_counter: Path | None) -> None:
         self._library = _load()
         self._dumps_stacks = False
-        self._takes_sigterm = os.environ.get("GPUPROF_NOTE_SIGTERM") != "0"
+        self._takes_sigterm = os.environ.get("GPUPROF_NOTE_SIGTERM", "").strip().lower() not in OFF_WORDS
         if not self._library:
             return
         # A signal can come after Python has freed everything else.

@@ -22,6 +22,7 @@ class HistoryFile:
         self._identity = _identity(os.fstat(self.descriptor))
         self.full_blocks = [0] * len(history.RINGS)
         self._open_blocks = [b""] * len(history.RINGS)
+        self._encoded_blocks = [_filled(ring.open_block, b"") for ring in history.RINGS]
         self._added_at = [-math.inf] * len(history.RINGS)
         self._beats = 0
         try:
@@ -42,17 +43,14 @@ class HistoryFile:
 
     def add(self, steps: bytes, reading: bytes, now: float) -> None:
         for index, ring in enumerate(history.RINGS):
-            if now - self._added_at[index] >= ring.spacing_seconds:
+            records = steps if ring is history.STEP_RING else reading
+            if records and now - self._added_at[index] >= ring.spacing_seconds:
                 self._added_at[index] = now
-                self._append(index, ring, steps if ring is history.STEP_RING else reading)
+                self._append(index, ring, records)
 
     def write_beat(self, beat: history.Beat, page: bytes) -> None:
-        sections = [history.BEAT, *(ring.open_block for ring in history.RINGS)]
-        values = [beat, *self._open_blocks]
-        blocks = [
-            each.encode(value).ljust(each.size, b"\0") for each, value in zip(sections, values, strict=True)
-        ]
-        self._write(b"".join([*blocks, page]), history.SLOT_OFFSETS[self._beats % 2])
+        slot = [_filled(history.BEAT, beat), *self._encoded_blocks, page]
+        self._write(b"".join(slot), history.SLOT_OFFSETS[self._beats % 2])
         self._beats += 1
         if self._temporary:  # Named only now, or it would pass for a damaged one.
             self._temporary.replace(self._path)
@@ -83,7 +81,7 @@ class HistoryFile:
                 self.write_section(ring.block(self.full_blocks[index]), records[:size])
             self.full_blocks[index] += 1
             records = records[size:]
-        self._open_blocks[index] = records
+        self._open_blocks[index], self._encoded_blocks[index] = records, _filled(ring.open_block, records)
 
     def _write(self, data: bytes, offset: int) -> None:
         if os.pwrite(self.descriptor, data, offset) < len(data):
@@ -94,6 +92,10 @@ class HistoryFile:
             if _identity(info := os.fstat(self.descriptor)) == self._identity:
                 return info
         return None
+
+
+def _filled(section: Section, value: object) -> bytes:
+    return section.encode(value).ljust(section.size, b"\0")
 
 
 def _identity(info: os.stat_result) -> tuple[int, int]:

@@ -3,18 +3,15 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import select
 import selectors
 import socket
 import time
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from gpuprof_agent.runtime import hidden_thread
 
-_SAMPLE_SECONDS = 0.2
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -22,11 +19,18 @@ class DescriptorsLostError(Exception):
     """The job has closed a socket of ours, and its number may now be one of the job's files."""
 
 
+class Sampling(Protocol):
+    @property
+    def sample_seconds(self) -> float:
+        """The mean gap that it wants between samples. It also gets one before each timer."""
+
+    def sample(self, late_seconds: float) -> None: ...
+
+
 class EventLoop(asyncio.SelectorEventLoop):
-    def __init__(self, sample: Callable[[float], None]) -> None:
-        """`sample` is called about five times a second, with the seconds by which that call is late."""
+    def __init__(self, sampling: Sampling | None) -> None:
         self._files: dict[socket.socket, tuple[int, int] | None] = {}
-        super().__init__(_CheckingSelector(self, sample))
+        super().__init__(_CheckingSelector(self, sampling))
         self.set_debug(False)
         self.set_exception_handler(lambda loop, context: None)
         # Unnamed tasks would use up the numbers of the job's own.
@@ -84,10 +88,10 @@ class _CheckingSelector(selectors.PollSelector):
     # gevent's would run greenlets on our thread, and crash when the job's stacks are read from one.
     _selector_cls = staticmethod(hidden_thread.unpatched(select, "poll").poll)
 
-    def __init__(self, loop: EventLoop, sample: Callable[[float], None]) -> None:
+    def __init__(self, loop: EventLoop, sampling: Sampling | None) -> None:
         super().__init__()
-        self._loop, self._sample = loop, sample
-        self._samples, self._sample_at = 0, 0.0
+        self._loop, self._sampling = loop, sampling
+        self._samples, self._sampled_at = 0, time.monotonic()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         """Wait, and take the samples that fall due meanwhile.
@@ -95,16 +99,23 @@ class _CheckingSelector(selectors.PollSelector):
         A timer would run them only after several calls that give up the GIL, and so never in the middle of
         the job's Python.
         """
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while True:
-            ready = super().select(max(0.0, min(deadline, self._sample_at) - time.monotonic()))
-            if (now := time.monotonic()) >= self._sample_at:
-                self._sample(now - self._sample_at)
-                self._samples += 1
-                # Uneven gaps, so that samples cannot fall in step with the job.
-                self._sample_at = now + _SAMPLE_SECONDS * (0.5 + self._samples * _GOLDEN_RATIO % 1)
-            if ready or now >= deadline:
-                break
+        if self._sampling and timeout:
+            ready = self._sample_until(time.monotonic() + timeout, self._sampling)
+        else:
+            ready = super().select(timeout)
         if self._loop.has_lost_descriptors():
             raise DescriptorsLostError
         return ready
+
+    def _sample_until(self, deadline: float, sampling: Sampling) -> list[tuple[selectors.SelectorKey, int]]:
+        while True:
+            # Uneven gaps, so that samples cannot fall in step with the job.
+            gap = sampling.sample_seconds * (0.5 + self._samples * _GOLDEN_RATIO % 1)
+            now = time.monotonic()
+            due = min(deadline, max(self._sampled_at + gap, now))
+            ready = super().select(due - now)
+            if (now := time.monotonic()) >= due:
+                sampling.sample(now - due)
+                self._samples, self._sampled_at = self._samples + 1, now
+            if ready or now >= deadline:
+                return ready

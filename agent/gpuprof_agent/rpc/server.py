@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import random
 import socket
 import time
 from collections.abc import Callable
@@ -18,12 +19,14 @@ from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 
 from gpuprof_agent import failure
-from gpuprof_agent.rpc.event_loop import DescriptorsLostError, EventLoop, announces_our_loop
+from gpuprof_agent.rpc.event_loop import DescriptorsLostError, EventLoop, Sampling, announces_our_loop
 from gpuprof_agent.rpc.service import AgentService, Codec
 from gpuprof_agent.runtime import hidden_thread
 from gpuprof_protos.system.files import remove
 
 HEARTBEAT_SECONDS, _QUICK_BEAT_SECONDS = 1.0, 0.125
+# A heartbeat comes with a stack sample, so it must not fall in step with the job.
+_JITTER = 0.125
 _MOST_CONNECTIONS = 32
 _MOST_BYTES_A_CONNECTION = 1 << 20
 _IDLE_SECONDS = 60.0
@@ -38,11 +41,12 @@ class AgentServer:
         service: AgentService,
         path: Path,
         heartbeat: Callable[[], None],
-        sample: Callable[[float], None] = lambda _: None,
+        sampling: Sampling | None = None,
     ) -> None:
         self._service = service
         self._path = path
-        self._heartbeat, self._sample = heartbeat, sample
+        self._heartbeat, self._sampling = failure.guarded(heartbeat), sampling
+        self._random = random.Random()
         self._thread = hidden_thread.HiddenThread("gpuprof-agent", self._run)
         # A job that logs at DEBUG must not get our HTTP/2 traffic, nor any job a stranger's garbage.
         for name in ("asyncio", *(_PREFIX + each for each in _LIBRARY_LOGGERS)):
@@ -55,7 +59,7 @@ class AgentServer:
         self._grpc: Server | None = None
         self._accepting: asyncio.Task[asyncio.Server] | None = None
         self._connections: set[_Connection] = set()
-        self._loop = EventLoop(self._sample)
+        self._loop = EventLoop(self._sampling)
 
     def start(self) -> None:
         self._thread.start()
@@ -131,11 +135,12 @@ class AgentServer:
             self._loop.stop()
             return
         self.quick_beats -= 1
-        self._loop.call_later(_QUICK_BEAT_SECONDS if self.quick_beats >= 0 else HEARTBEAT_SECONDS, self._beat)
+        seconds = _QUICK_BEAT_SECONDS if self.quick_beats >= 0 else HEARTBEAT_SECONDS
+        self._loop.call_later(seconds * self._random.uniform(1 - _JITTER, 1 + _JITTER), self._beat)
         for connection in list(self._connections):
             if time.monotonic() - connection.active_at > _IDLE_SECONDS:
                 connection.drop()
-        failure.guarded(self._heartbeat)()
+        self._heartbeat()
 
     def _accept(self) -> asyncio.Protocol:
         self._grpc = self._grpc or Server([self._service], codec=Codec())

@@ -26,6 +26,7 @@ _profiler: Any = torch.autograd.profiler
 _MOST_GROUPS = 32
 
 FAST_RANGE: Any = _torch._C._profiler._RecordFunctionFast
+torch_function_mode_is_on: Callable[[], bool] = _torch._C._is_torch_function_mode_enabled
 
 
 def hidden_from_dynamo(function: Function) -> Function:
@@ -98,8 +99,11 @@ def collective_counts(names: list[str] | None) -> dict[str, int]:
     groups, counts = _torch.distributed.distributed_c10d._world.pg_names, {}
     for group, name in list(groups.items())[:_MOST_GROUPS]:
         if (names is None and group.size() > 1) or name in (names or ()):
-            with failure.ignoring(RuntimeError, AttributeError):  # Some backends do not count.
+            try:
                 counts[name] = group._get_sequence_number_for_group()
+            except (RuntimeError, AttributeError) as error:  # Some backends do not count.
+                if failure.raised_by_signal_handler(error):
+                    raise
     return counts
 
 

@@ -8,7 +8,7 @@ from gpuprof_protos.formats.ledger import Notes
 
 notes = Notes()
 glimpses: deque[tuple[float, int, str]] = deque(maxlen=5)
-"""The last second's stack samples: each one's monotonic time, step and frame."""
+"""The latest stack samples: each one's monotonic time, step and frame."""
 
 
 def as_trace_metadata() -> str:

@@ -3,13 +3,15 @@
 import contextlib
 import importlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from gpuprof_agent import failure
 from gpuprof_agent.steps.chores import Chores
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry import latest_notes
+from gpuprof_agent.telemetry.attention import Attention
 from gpuprof_agent.telemetry.page_writer import PageWriter
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_protos.formats import page
@@ -17,9 +19,8 @@ from gpuprof_protos.formats.manifest import RECORDING, SAVING
 
 # A window prepares two steps early, and its stall falls into the step after it.
 _CAPTURE_MARGIN_STEPS = 2
-# Publishing costs about as much as all else that the agent's thread does, and three seconds delay no finding
-# beyond its time.
-_BEATS_A_STEADY_PAGE = 3
+# Publishing costs more than the rest of a heartbeat, and five seconds delay no finding beyond its time.
+_BEATS_A_STEADY_PAGE = 5
 
 
 class Publisher:
@@ -31,16 +32,29 @@ class Publisher:
         self.latest = page.Draft()
         self._beats_to_skip = 0
         self._signals: dict[str, Signal] = {}
-        training = Training(steps, chores, lambda: self._capturing, token)
+        self._attention = Attention(steps)
+        training = Training(steps, chores, self._attention, lambda: self._capturing, token)
         for name in page.SIGNALS:
             try:
                 module = importlib.import_module(f"gpuprof_agent.telemetry.signals.{name}")
                 self._signals[name] = getattr(module, name.title().replace("_", ""))(training)
             except Exception as error:
                 failure.lose_signal(name, error)
-        self._sampling = {
-            name: signal for name, signal in self._signals.items() if type(signal).sample is not Signal.sample
-        }
+        self._samplers, self._watchers = self._guarded("sample"), self._guarded("has_news")
+        self._readers = [
+            failure.guarded_as_signal(name, signal.fill)
+            for name, signal in self._signals.items()
+            if signal.on_every_beat
+        ]
+        self._unpublished = page.Draft()
+
+    def _guarded(self, method: str) -> list[Callable[..., Any]]:
+        """That method of each signal that has one of its own."""
+        return [
+            failure.guarded_as_signal(name, getattr(signal, method))
+            for name, signal in self._signals.items()
+            if getattr(type(signal), method) is not getattr(Signal, method)
+        ]
 
     def note_window(self, status: page.WindowStatus) -> None:
         """Remember which steps a capture slowed, so that diagnosis leaves them out."""
@@ -51,9 +65,13 @@ class Publisher:
             self._captured[-1] = (self._captured[-1][0], number + _CAPTURE_MARGIN_STEPS)
         self._capturing = capturing
 
+    @property
+    def sample_seconds(self) -> float:
+        return self._attention.sample_seconds
+
     def sample(self, late_seconds: float) -> None:
-        for name, signal in self._sampling.items():
-            failure.guarded_as_signal(name, partial(signal.sample, late_seconds))()
+        for sample in self._samplers:
+            sample(late_seconds)
 
     def beat(self) -> None:
         """Publish the page if it is due or there is news, and otherwise only show that the agent runs."""
@@ -81,18 +99,20 @@ class Publisher:
 
     def _has_news(self) -> bool:
         latest = self.latest
-        has_news = self._capturing or list(self._captured) != latest.vitals.captured_steps
-        for name, signal in self._signals.items():
-            if failure.guarded_as_signal(name, partial(signal.has_news, latest.typical_seconds))():
-                has_news = True
-        return has_news or failure.failed_signals != latest.stats.failed_signals
+        self._attention.follow_pace(latest.typical_seconds)
+        has_news = self._attention.is_close or self._capturing
+        for watch in self._watchers:
+            has_news = watch(latest.typical_seconds) or has_news
+        return (
+            has_news
+            or list(self._captured) != latest.vitals.captured_steps
+            or failure.failed_signals != latest.stats.failed_signals
+        )
 
     def _take_readings(self) -> None:
-        unpublished = page.Draft()
-        unpublished.vitals.captured_steps = self.latest.vitals.captured_steps
-        for name, signal in self._signals.items():
-            if signal.on_every_beat:
-                failure.guarded_as_signal(name, partial(signal.fill, unpublished))()
+        self._unpublished.vitals.captured_steps = self.latest.vitals.captured_steps
+        for fill in self._readers:
+            fill(self._unpublished)
 
     def _gather(self, *, check_each: bool) -> page.Draft:
         draft = page.Draft(typical_seconds=self._steps.typical_seconds())

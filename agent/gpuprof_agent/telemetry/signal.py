@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gpuprof_agent.steps.chores import Chores
 from gpuprof_agent.steps.steps import Steps
+from gpuprof_agent.telemetry.attention import Attention
 from gpuprof_protos.formats.page import Draft
 
 
@@ -16,6 +17,7 @@ class Training:
 
     steps: Steps
     chores: Chores
+    attention: Attention
     is_capturing: Callable[[], bool]
     token: str = ""
     """It names the rank's files."""
@@ -28,7 +30,7 @@ class Signal(abc.ABC):
     """Whether `fill` must also run on the heartbeats that publish nothing, as for a series of readings."""
 
     def __init__(self, training: Training) -> None:
-        self._steps, self._chores = training.steps, training.chores
+        self._steps, self._chores, self._attention = training.steps, training.chores, training.attention
 
     @abc.abstractmethod
     def fill(self, draft: Draft) -> None:
@@ -39,11 +41,11 @@ class Signal(abc.ABC):
         """
 
     def has_news(self, typical_seconds: float) -> bool:
-        """Whether this heartbeat must publish the page. In a steady job only every third one does."""
+        """Whether this heartbeat must publish the page. In a steady job only every fifth one does."""
         return False
 
     def sample(self, late_seconds: float) -> None:  # noqa: B027
-        """Take a quick look, five times a second. The agent's thread had to wait so long for the GIL."""
+        """Take a quick look, up to six times a second. The agent's thread had waited so long for the GIL."""
 
     def stop(self) -> None:  # noqa: B027
         """Undo what it has put into the job, after a failure. It may be called many times."""

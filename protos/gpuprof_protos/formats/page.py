@@ -41,6 +41,7 @@ SIGNALS = (
 
 _HEADER = struct.Struct("<8sIi16sI")
 _SECTION_HEADER = struct.Struct("<II")
+_JSON = json.JSONEncoder(default=vars, ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 COUNTERS_OFFSET = 64
 COUNTERS = struct.Struct("=5q")
@@ -239,7 +240,7 @@ class Draft:
 
 
 def _as_json(value: object) -> bytes:
-    return json.dumps(value, default=vars, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    return _JSON.encode(value).encode(errors="replace")
 
 
 def encode_header(live_descriptor: int, token: str, job_id: str) -> bytes:

@@ -26,7 +26,7 @@ class Rank:
     def __init__(self, monkeypatch):
         self.anonymous, self.captured, self.room_readings = 100 * MIB, [], 0
         self.steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: (self.steps.count + 100) * 10**9)
-        self.signal = memory.Memory(Training(self.steps, Chores(self.steps), lambda: False))
+        self.signal = memory.Memory(Training(self.steps, Chores(self.steps), None, lambda: False))
         monkeypatch.setattr(Resident, "read", lambda _: (self.anonymous + MIB, self.anonymous))
         monkeypatch.setattr(memory_room, "of_machine", self._read_room)
 

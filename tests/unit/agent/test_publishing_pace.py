@@ -1,5 +1,6 @@
-"""A steady job's page is published on every third heartbeat, and news on the next one."""
+"""A steady job is watched little and published on every fifth heartbeat, and news on the next one."""
 
+import math
 import random
 import time
 
@@ -11,12 +12,13 @@ from gpuprof_agent.steps.chores import Chores
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry import span_log
 from gpuprof_agent.telemetry.page_writer import PageWriter
-from gpuprof_agent.telemetry.phases import probes
+from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.publisher import Publisher
 from gpuprof_agent.telemetry.signals.memory import Memory
 from gpuprof_protos.formats import page
+from gpuprof_protos.formats.ledger import ENTRY_RECORDS
 from gpuprof_protos.formats.manifest import RECORDING
-from gpuprof_protos.formats.vitals import MOST_SPANS, PHASES, Span, unpack_spans
+from gpuprof_protos.formats.vitals import GC, MOST_SPANS, PHASES, Span, unpack_spans
 
 USUAL = [0.1] * 10
 
@@ -50,10 +52,10 @@ def new(tmp_path, monkeypatch):
 
 @pytest.fixture
 def steady(new):
-    """It has just published, so only news makes either of its next two heartbeats publish."""
+    """It has just published, so only news makes any of its next four heartbeats publish."""
     for _ in range(30):
         new.publishes_after()
-    assert any(new.publishes_after() for _ in range(3))
+    assert any(new.publishes_after() for _ in range(5))
     return new
 
 
@@ -65,27 +67,63 @@ def test_a_steady_rank_beats_and_reads_its_memory_between_its_pages(steady, monk
     readings, published, beats = [], [], set()
     monkeypatch.setattr(Memory, "_add", lambda self, count, *_: readings.append(count))
 
-    for _ in range(6):
+    for _ in range(10):
         published.append(steady.publishes_after())
         beats.add(steady.writer.counters[page.HEARTBEAT_NS])
 
-    assert published == [False, False, True] * 2
-    assert (len(beats), len(set(readings))) == (6, 6)
+    assert published == [False, False, False, False, True] * 2
+    assert (len(beats), len(set(readings))) == (10, 10)
     assert sum(steady.publisher.latest.stats.bucket_counts) == steady.steps.count - 1
     assert not failure.failed_signals
 
 
-def test_a_slow_step_is_published_at_once(steady):
-    assert steady.publishes_after([0.1, 0.8, 0.1])
-    assert steady.steps.number - 1 in steady.publisher.latest.slow_steps
-    assert not steady.publishes_after()
+def test_a_slow_step_is_published_at_once_and_so_are_the_steps_after_it(steady):
+    assert steady.publishes_after([0.1, 0.1, 0.8])
+    assert steady.steps.number in steady.publisher.latest.slow_steps
+    assert [steady.publishes_after() for _ in range(2)] == [True, False]
 
 
-def test_a_slowdown_is_followed_second_by_second_until_it_is_the_usual_pace(steady):
-    published = [steady.publishes_after([0.125] * 8) for _ in range(30)]
+def test_a_hiccup_waits_for_the_next_page_and_is_not_put_down_to_later_collections(new, monkeypatch):
+    short = [0.02] * 50
+    monkeypatch.setattr(gc_clock, "total_ns", [0, 0])
+    for _ in range(30):
+        new.publishes_after(short)
+    assert any(new.publishes_after(short) for _ in range(5))
 
-    assert all(published[:15])
-    assert sum(published[-9:]) == 3
+    assert not new.publishes_after([0.06, *short])
+    gc_clock.total_ns[0] += 10**8
+    assert any(new.publishes_after(short) for _ in range(4))
+
+    latest = new.publisher.latest
+    slow = ENTRY_RECORDS.unpack(latest.entries, 1000, ENTRY_RECORDS.layout)[0]
+    assert latest.slow_steps == [slow.step]
+    assert (sum(slow.phases), slow.phases[GC]) == (pytest.approx(0.06), 0)
+
+
+@pytest.mark.parametrize(("step", "gap"), [(0.02, math.inf), (0.1, math.inf), (0.5, 0.4)])
+def test_stacks_are_sampled_closely_at_first_and_then_with_the_time_that_measuring_leaves(new, step, gap):
+    gaps = []
+    for _ in range(30):
+        new.publishes_after([step] * round(1 / step))
+        gaps.append(new.publisher.sample_seconds)
+
+    assert (set(gaps[:15]), set(gaps[20:])) == ({0.2}, {gap})
+
+
+@pytest.mark.parametrize(("delay", "beats"), [(0.4, 10), (1.0, 25), (5.0, 0)])
+def test_stacks_are_sampled_closely_while_a_short_delay_could_recur_at_a_cost(steady, delay, beats):
+    steady.publishes_after([0.1 + delay, *USUAL])
+    gaps = [(steady.publishes_after(), steady.publisher.sample_seconds)[1] for _ in range(40)]
+
+    assert gaps.count(0.2) == pytest.approx(beats, abs=1)
+
+
+@pytest.mark.parametrize("steps", [[0.125] * 8, [0.05] * 20], ids=["slower", "faster"])
+def test_a_change_of_pace_is_followed_closely_until_it_is_the_usual_pace(steady, steps):
+    beats = [(steady.publishes_after(steps), steady.publisher.sample_seconds) for _ in range(35)]
+
+    assert set(beats[:15]) == {(True, 0.2)}
+    assert sum(published for published, _ in beats[-10:]) == 2
 
 
 def test_a_pause_is_watched_on_every_heartbeat_until_it_ends(steady):

@@ -10,15 +10,24 @@ from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.sampler import Sampler
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.phases.totals import PhaseTotals
+from gpuprof_analysis.diagnosis.speed.engine import WINDOW_SECONDS, WINDOW_STEPS
 from gpuprof_protos.formats.vitals import PHASES, Sample, Span
 
 
 @pytest.mark.parametrize("seconds", [1e-4, 0.003, 0.02, 0.06, 0.1, 2, 600])
 @pytest.mark.parametrize(("marks", "events"), [(8, 0), (400, 400)])
 def test_measuring_keeps_to_its_share_of_the_time(seconds, marks, events):
-    cost = 90e-6 + 4e-6 * marks + 10e-6 * events
+    cost = 110e-6 + 4e-6 * marks + 10e-6 * events
 
-    assert cost / 2 ** affordable_level(seconds, marks, events) <= 0.0015 * seconds
+    assert cost / 2 ** affordable_level(seconds, marks, events, steady=True) <= 0.0015 * seconds
+
+
+@given(st.floats(1e-4, 0.1))
+def test_a_steady_job_of_short_steps_has_enough_measured_to_fill_a_window(seconds):
+    level = affordable_level(seconds, 9, steady=True)
+
+    assert WINDOW_SECONDS / seconds / 2**level >= WINDOW_STEPS
+    assert level == 0 or level >= affordable_level(seconds, 9)
 
 
 @pytest.mark.parametrize("setting", ["1", "dense"])

@@ -30,7 +30,8 @@ class PhaseLog:
         if step and probes.timeline is step:
             probes.end()
             step.enter(OTHER)
-            self.phases += passes(step.changes(), time.time_ns() - time.monotonic_ns())
+            changes = [(phase, at_ns) for phase, at_ns, _ in step.marks]
+            self.phases += passes(changes, time.time_ns() - time.monotonic_ns())
 
 
 def passes(changes: Sequence[tuple[int, int]], offset_ns: int) -> Iterator[Phase]:

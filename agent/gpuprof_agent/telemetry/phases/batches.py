@@ -3,7 +3,7 @@
 from collections import UserDict
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from gpuprof_agent.runtime import torch_private
 
@@ -14,21 +14,30 @@ _MOST_ITEMS, _DEEPEST = 16, 3
 @torch_private.hidden_from_dynamo
 def elements_in(batch: object) -> int:
     """The elements of its plain tensors. It reads no value, and runs none of the job's own code."""
+    if not torch_private.torch_function_mode_is_on():
+        return _count(batch, _DEEPEST)
     with torch_private.without_torch_function():
         return _count(batch, _DEEPEST)
 
 
 def _count(value: Any, depth: int) -> int:
     kind = type(value)
-    if kind is torch.Tensor:
-        return int(value.numel())
-    if UserDict in kind.__mro__:  # As the batches of transformers' tokenizers are.
-        value = object.__getattribute__(value, "__dict__").get("data")
-        kind = type(value)
-    # Through the base class, since a subclass's own methods are the job's code.
-    base: Any = next((base for base in (dict, tuple, list) if issubclass(kind, base)), None)
-    if base is None or not depth:
+    if kind is Tensor:
+        return value.numel()  # type: ignore[no-any-return]
+    items, total = value if kind is tuple or kind is list else _items_of(value), 0
+    if not (depth and items):
         return 0
-    items = list(dict.values(value) if base is dict else base.__iter__(value))
-    counted = items[:_MOST_ITEMS]
-    return sum([_count(item, depth - 1) for item in counted]) * len(items) // max(len(counted), 1)
+    for item in (counted := items[:_MOST_ITEMS]):
+        total += item.numel() if type(item) is Tensor else _count(item, depth - 1)
+    return total * len(items) // len(counted)
+
+
+def _items_of(value: Any) -> list[object]:
+    if UserDict in type(value).__mro__:  # As the batches of transformers' tokenizers are.
+        value = object.__getattribute__(value, "__dict__").get("data")
+    # Through the base class, since a subclass's own methods are the job's code.
+    if issubclass(kind := type(value), dict):
+        return list(dict.values(value))
+    if issubclass(kind, list):
+        return list.copy(value)
+    return list(tuple.__iter__(value)) if issubclass(kind, tuple) else []

@@ -11,14 +11,16 @@ import operator
 import time
 from collections import deque
 
-total_ns = deque([0], maxlen=1)
+total_ns = deque([0, 0], maxlen=2)
+"""So far, and before the latest collection."""
 
 
 def install() -> None:
     began = deque([time.monotonic_ns()], maxlen=1)
     clock = iter(time.monotonic_ns, None)
     lengths = map(operator.sub, clock, map(began.__getitem__, itertools.repeat(0)))
-    actions = {"start": map(began.append, clock), "stop": map(total_ns.append, itertools.accumulate(lengths))}
+    totals = itertools.accumulate(lengths)
+    actions = {"start": map(began.append, clock), "stop": map(total_ns.appendleft, totals)}
     properties = {phase: property(functools.partial(next, action)) for phase, action in actions.items()}
     # The collector calls it with (phase, info), which reads the property of that name.
     gc.callbacks.append(functools.partial(getattr, type("Timer", (), properties)()))

@@ -26,6 +26,7 @@ from gpuprof_agent.telemetry.phases.torch_private import (
     wrap_ddp_start,
 )
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, INPUT, OPTIMIZER, OTHER, PHASES_VARIABLE, WAIT
+from gpuprof_protos.text.units import OFF_WORDS
 
 Wrapped = Callable[..., Any]
 
@@ -41,7 +42,9 @@ saves: deque[float] = deque(maxlen=64)
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _replacements: list[Replacement] = []
-_are_in = False
+_are_in = _has_group_probes = False
+_model_inputs_count = False
+"""DDP's latest inputs held tensors, so the loader's batches need not be counted."""
 
 
 def setting() -> str:
@@ -50,7 +53,7 @@ def setting() -> str:
 
 def install(*, with_ddp: bool = True) -> None:
     global installed
-    if setting() in ("0", "false", "no", "off"):
+    if setting() in OFF_WORDS:
         return
     gc_clock.install()
     if with_ddp:
@@ -91,10 +94,12 @@ def _add_probes(**wraps: Callable[[Wrapped], Wrapped]) -> None:
 
 
 def begin(sampled: Timeline) -> None:
-    global timeline
+    global timeline, _has_group_probes
     timeline = sampled
     if in_group:
-        _add_probes(functional_wait=_around_functional_wait, send=_around_send, receive=_around_receive)
+        if not _has_group_probes:
+            _has_group_probes = True
+            _add_probes(functional_wait=_around_functional_wait, send=_around_send, receive=_around_receive)
         if sampled.stream is not None:  # On the CPU such a call only queues, and the wait is seen anyway.
             _add_probes(collective=_around_collective)
     if not _are_in:
@@ -171,7 +176,8 @@ def _around_input(original: Wrapped) -> Wrapped:
             sampled.enter(left)
         if left != INPUT:  # One loader can draw on another.
             sampled.batches += 1
-            sampled.loaded += batches.elements_in(batch)
+            if not _model_inputs_count:
+                sampled.loaded += batches.elements_in(batch)
         return batch
 
     return _outside_compiling(original, next_batch)
@@ -196,13 +202,14 @@ def _around_ddp_start(original: Wrapped) -> Wrapped:
     """Time the start of DDP's forward pass as a wait, since it broadcasts the model's buffers."""
 
     def start_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-        global calls
+        global calls, _model_inputs_count
         calls += 1
         if (sampled := timeline) is None or sampled.thread != get_ident():
             return original(ddp, *args, **kwargs)
         if not model.replicas:
             model.note_ddp(ddp)
-        sampled.model_inputs += batches.elements_in((*args, *kwargs.values()))
+        sampled.model_inputs += batches.elements_in((*args, *kwargs.values()) if kwargs else args)
+        _model_inputs_count = sampled.model_inputs > 0
         sampled.enter(WAIT)
         try:
             return original(ddp, *args, **kwargs)
@@ -219,7 +226,7 @@ def _around_backward(original: Wrapped) -> Wrapped:
         # Reentrant checkpointing runs a backward pass inside another.
         if (sampled := timeline) is None or sampled.thread != get_ident() or sampled.phase == BACKWARD:
             return original(outputs, *args, **kwargs)
-        if not sampled.follows_current_stream():
+        if sampled.stream is not None and not sampled.follows_current_stream():
             sampled.spoiled = True
         if sampled.optimizers_open:
             sampled.note_closure()

@@ -4,18 +4,22 @@ import math
 
 # Half of what everything that is always on may cost. The heartbeat and stack samples have the rest.
 _SHARE_OF_TIME = 0.0015
-# What the `phases` benchmark measures with cold caches. An event's is an estimate.
-_SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 90e-6, 4e-6, 10e-6
-_SECONDS_TO_SWAP_PROBES = 100e-6
+# Steps that are not measured cost something too. The lower share still measures 16 steps in ten seconds.
+_SHARE_WHILE_STEADY, _SHARE_IN_A_CLOSE_LOOK = 0.001, 0.002
+# What the `phases` benchmark measures. An event's is an estimate.
+_SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 110e-6, 4e-6, 10e-6
+_SECONDS_TO_SWAP_PROBES = 150e-6
 _HIGHEST_LEVEL = 24
 
 
-def affordable_level(mean_step_seconds: float, marks: int = 0, events: int = 0) -> int:
+def affordable_level(
+    mean_step_seconds: float, marks: int = 0, events: int = 0, *, steady: bool = False
+) -> int:
     """The lowest level that keeps to the budget, for steps with so many changes of phase."""
     cost = _SECONDS_A_STEP + marks * _SECONDS_A_MARK + events * _SECONDS_AN_EVENT
-    budget = _SHARE_OF_TIME * max(mean_step_seconds, 1e-9)
-    if cost <= budget:  # The probes then stay in place.
+    if cost <= _SHARE_OF_TIME * mean_step_seconds:  # The probes then stay in place.
         return 0
+    budget = (_SHARE_WHILE_STEADY if steady else _SHARE_IN_A_CLOSE_LOOK) * max(mean_step_seconds, 1e-9)
     return min(math.ceil(math.log2((cost + _SECONDS_TO_SWAP_PROBES) / budget)), _HIGHEST_LEVEL)
 
 

@@ -11,6 +11,7 @@ from gpuprof_agent.runtime.blocked_call import is_in_device_sync, is_in_native_w
 from gpuprof_agent.runtime.cpu_delay import is_runnable
 from gpuprof_agent.runtime.foreign_frames import are_safe_while_running
 from gpuprof_agent.telemetry import latest_notes, stacks
+from gpuprof_agent.telemetry.attention import CLOSE_SAMPLE_SECONDS
 from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_agent.telemetry.stack_samples import look_at
@@ -18,7 +19,7 @@ from gpuprof_protos.formats.ledger import SLOW_FACTOR, SYNC, SYNC_IN_MODEL, Paus
 from gpuprof_protos.formats.page import Draft, Lines
 from gpuprof_protos.formats.vitals import FORWARD, GC, OPTIMIZER, OTHER, WAIT
 
-# Twenty seconds' worth: a function that takes a tenth of the time is then seen ten times.
+# A function that takes a tenth of the time is then seen ten times.
 _MOST_SAMPLES = 100
 # After a change of pace, older samples speak of another job. The change takes about this many to notice.
 _CHANGE_OF_PACE, _SAMPLES_KEPT = 0.15, 15
@@ -49,15 +50,17 @@ class Functions(Signal):
         steps, now = self._steps, time.monotonic()
         # A call that holds the GIL delays the sample, which then stands for all of that time.
         seconds, self._sampled_at = now - self._sampled_at, now
-        collected_ns, self._collected_ns = self._collected_ns, gc_clock.total_ns[0]
+        total_ns, earlier_ns = gc_clock.total_ns[0], gc_clock.total_ns[1]
+        collection_ns, self._collected_ns = total_ns - max(earlier_ns, self._collected_ns), total_ns
         if not steps.count or not probes.installed or not are_safe_while_running():
             return
         step, running = steps.number + 1, now - steps.ended_at(steps.count)
         frames = stacks.frames_of(self._chores.thread)
-        seen = look_at(frames, whole=self._is_slow(running))
+        is_slow = running > SLOW_FACTOR * self._typical_seconds > 0
+        seen = look_at(frames, whole=is_slow)
         phase = seen.phase
         latest_notes.glimpses.append((now, step, seen.location or "".join(stacks.describe(frames[:1]))))
-        if sys.getswitchinterval() < late_seconds < 2 * (self._collected_ns - collected_ns) / 1e9:
+        if sys.getswitchinterval() < late_seconds < 2 * collection_ns / 1e9:
             phase = GC
         elif (
             gpu.training_device is not None
@@ -73,11 +76,14 @@ class Functions(Signal):
             or (late_seconds < sys.getswitchinterval() and is_runnable(self._chores.native_thread))
         ):
             phase = FORWARD
-        if self._is_slow(running):
+        if is_slow:
             while self._recent and self._recent[-1][0] == step:
                 self._recent.pop()
         elif not self._is_capturing():
-            self._recent.append((step, _Sample(seen.location, phase, seconds)))
+            # A sparse sample weighs no more than a close one, or a few old ones would hide a change.
+            gap = min(self._attention.sample_seconds, 1.0)
+            weight = CLOSE_SAMPLE_SECONDS * (1 + late_seconds / gap)
+            self._recent.append((step, _Sample(seen.location, phase, weight)))
         self._by_step.setdefault(step, []).append(_Sample(seen.location, phase, min(seconds, running)))
         if len(samples := self._by_step[step]) > _MOST_SAMPLES:  # A hang can last for days.
             samples[:] = [_Sample(*line, total) for line, total in _busiest(samples, _MOST_LINES)]
@@ -97,9 +103,6 @@ class Functions(Signal):
         draft.add_sightings(0, _busiest(recent, _MOST_LINES))
         draft.lines_of = lambda step: _busiest(self._by_step.get(step, ()), _LINES_OF_A_SLOW_STEP)
         draft.pauses |= dict.fromkeys(self._evaluations, Pause.EVALUATION)
-
-    def _is_slow(self, seconds: float) -> bool:
-        return seconds > SLOW_FACTOR * self._typical_seconds > 0
 
 
 def _busiest(samples: Iterable[_Sample], most: int) -> Lines:

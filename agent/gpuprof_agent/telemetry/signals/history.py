@@ -14,11 +14,6 @@ from gpuprof_agent.telemetry.span_log import SpanLog
 from gpuprof_protos.formats.page import Draft
 from gpuprof_protos.formats.vitals import PHASES, SPAN_RECORDS, Sample, Span
 
-# So many steps in a row are seldom all this much slower by chance. A smaller loss is no finding.
-_STEPS_OF_A_CHANGE, _SLOWER = 6, 1.05
-# From a change of pace until diagnosis has named its cause, each second gets a span.
-_CLOSE_LOOK_SECONDS = 15.0
-
 
 class History(Signal):
     def __init__(self, training: Training) -> None:
@@ -30,14 +25,6 @@ class History(Signal):
         self._nccl = NcclTotals()
         self._spanned, self._spanned_until = 0, 0.0
         self._totals: tuple[float, ...] = ()
-        self._changed_at = 0.0
-
-    def has_news(self, typical_seconds: float) -> bool:
-        steps = self._steps
-        latest = steps.durations(steps.timed - _STEPS_OF_A_CHANGE, steps.timed)
-        if not typical_seconds or min(latest, default=0.0) > _SLOWER * typical_seconds:
-            self._changed_at = steps.now()
-        return steps.now() - self._changed_at < _CLOSE_LOOK_SECONDS
 
     def fill(self, draft: Draft) -> None:
         if draft.vitals.steps_are_graphs:
@@ -61,7 +48,9 @@ class History(Signal):
             self._gc_per_step.append(gc_seconds / length)
             if gpu.training_device is not None:
                 gc_seconds = self._gc_cost.of_span(gc_seconds, seconds - length * typical_seconds)
-            means = map(statistics.fmean, zip(*(sample.phases for sample in samples), strict=True))
+            means = [
+                sum(each) / len(each) for each in zip(*[sample.phases for sample in samples], strict=True)
+            ]
             span = Span(
                 first_step=steps.number_of(self._spanned + 1),
                 steps=length,

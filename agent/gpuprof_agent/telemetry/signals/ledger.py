@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from gpuprof_agent.runtime import gpu
+from gpuprof_agent.telemetry.attention import LEAST_DELAY_SECONDS
 from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_protos.formats import ledger
@@ -20,6 +21,18 @@ from gpuprof_protos.formats.ledger import (
 from gpuprof_protos.formats.page import Draft, Lines
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, PHASES, WAIT
 
+# Diagnosis counts a slow step once it has seen a usual one after it, which the first page may not hold.
+_PAGES_FOR_A_DELAY = 2
+
+
+class _Delay(NamedTuple):
+    """A step that was slow by its wall time."""
+
+    boundary: int
+    seconds: float
+    collected_seconds: float
+    """Of garbage collection, between the heartbeats on either side of its end."""
+
 
 class _SlowStep(NamedTuple):
     excess_seconds: float
@@ -32,16 +45,19 @@ class Ledger(Signal):
         super().__init__(training)
         self._recent: deque[bytes] = deque(maxlen=ledger.MOST_RECENT)
         self._slow: dict[int, _SlowStep] = {}
+        self._delays: list[_Delay] = []
         self._usual = (0.0,) * len(PHASES)
-        self._seen = self._offset = self._shift = self._collected_ns = 0
+        self._seen = self._offset = self._shift = self._collected_ns = self._pages_owed = 0
 
     def has_news(self, typical_seconds: float) -> bool:
-        """Whether a step was slow. It is entered at once, so that only its own second's collections count."""
-        timed, collected_ns = self._steps.timed, gc_clock.total_ns[0]
-        if max(self._steps.durations(self._seen, timed), default=0.0) > SLOW_FACTOR * typical_seconds:
-            return probes.installed
-        self._seen, self._collected_ns = timed, collected_ns
-        return False
+        """Whether steps were slow by more than a hiccup, which can wait for the next page."""
+        if probes.installed:
+            self._note_delays(typical_seconds)
+        lost = sum([delay.seconds - typical_seconds for delay in self._delays]) if self._delays else 0.0
+        if lost >= LEAST_DELAY_SECONDS:
+            self._pages_owed = _PAGES_FOR_A_DELAY
+        self._pages_owed -= 1
+        return self._pages_owed >= 0
 
     def fill(self, draft: Draft) -> None:
         if not draft.vitals.phases_on:
@@ -71,17 +87,28 @@ class Ledger(Signal):
         for step, slow in reversed(self._slow.items()):
             draft.add_sightings(step, slow.lines)
 
+    def _note_delays(self, typical_seconds: float) -> None:
+        seen, self._seen = self._seen, self._steps.timed
+        before, self._collected_ns = self._collected_ns, gc_clock.total_ns[0]
+        durations, longest = self._steps.durations(seen, self._seen), SLOW_FACTOR * typical_seconds
+        if durations and max(durations) > longest:
+            collected = (self._collected_ns - before) / 1e9
+            numbered = enumerate(durations, self._seen - len(durations) + 1)
+            self._delays += [
+                _Delay(count, seconds, collected) for count, seconds in numbered if seconds > longest
+            ]
+
     def _add_slow_steps(self, draft: Draft) -> None:
         """Keep every step that was slow by its wall time, whether or not its phases were measured."""
         steps, typical = self._steps, draft.typical_seconds
-        seen, self._seen = self._seen, steps.timed
-        before, self._collected_ns = self._collected_ns, gc_clock.total_ns[0]
-        durations = steps.durations(seen, self._seen)
-        for count, seconds in enumerate(durations, self._seen - len(durations) + 1):
+        self._note_delays(typical)
+        delays, self._delays = self._delays, []
+        for count, seconds, collected in delays:
             if seconds > SLOW_FACTOR * typical > 0:
                 step, excess = steps.number_of(count), seconds - typical
+                self._attention.expect_again(excess)
                 lines, phases = draft.lines_of(step), list(self._usual)
-                is_gc = (self._collected_ns - before) / 1e9 > excess / 2
+                is_gc = collected > excess / 2
                 phases[GC if is_gc else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
                 saved = any(
                     steps.ended_at(count - 1) < at <= steps.ended_at(count) for at in probes.saves.copy()
@@ -96,7 +123,9 @@ class Ledger(Signal):
         if not pause and (slow := self._slow.get(entry.step)):
             pause = ENTRY_RECORDS.unpack(slow.packed, 1, ENTRY_RECORDS.layout)[0].pause
         compiling = draft.compile_seconds.get(entry.step, 0.0)
-        return ENTRY_RECORDS.pack(entry._replace(pause=pause, compile_seconds=compiling))
+        if pause or compiling:
+            entry = entry._replace(pause=pause, compile_seconds=compiling)
+        return ENTRY_RECORDS.pack(entry)
 
 
 def _phase_of_excess(lines: Lines) -> int:

@@ -13,15 +13,15 @@ from gpuprof_protos.formats.page import Draft
 
 # Enough to link all ranks of a mesh of three dimensions.
 _MOST_GROUPS = 3
-# Pages are published up to three seconds apart, and must have a milestone in common.
+# Pages are published up to five seconds apart, and must have a milestone in common.
 _SPACING_SECONDS, _LATEST_KEPT = 1.0, 10
 # A new agent's come sooner, since `attach` waits for them. It keeps more, to reach as far back as the others.
 _SPACING_AS_SHARE_OF_AGE, _KEPT_WHILE_NEW = 1 / 8, 32
 _NEW_SECONDS = _SPACING_SECONDS * (1 / _SPACING_AS_SHARE_OF_AGE + _LATEST_KEPT)
-# Steps this long have chores at every boundary anyway.
-_DENSE_SECONDS = 0.1
+# Steps this long can afford a look at every boundary, which ties slow steps down more closely.
+_DENSE_SECONDS = 0.25
 _SLOW_STEPS_MARKED = 20
-_BEATS_BETWEEN_SURVEYS = 10
+_SECONDS_BETWEEN_SURVEYS = 15.0
 
 
 class _Track:
@@ -35,7 +35,7 @@ class _Track:
 
     def look(self, boundary: int, collectives: int, number: int, steps_apart: float) -> int:
         """Note a boundary. Returns after how many more to look again."""
-        before, gap = self.collectives, boundary - self.boundary
+        before, gap, rate = self.collectives, boundary - self.boundary, self.rate
         self.boundary, self.collectives, self.rate = boundary, collectives, (collectives - before) / gap
         if self.rate < 1:  # Its count does not tell steps apart.
             return NEVER
@@ -45,8 +45,10 @@ class _Track:
             self.recent.append((collectives, number))
             if before // spacing != collectives // spacing:
                 self.round.append((collectives, number))
-        # It stops short, because steps can differ in their collectives.
-        return max(1, int(0.8 * (spacing - 1 - collectives % spacing) / self.rate))
+        # It stops short where steps differ in their collectives.
+        return max(
+            1, int((1 if self.rate == rate else 0.8) * (spacing - 1 - collectives % spacing) / self.rate)
+        )
 
 
 class Milestones(Signal):
@@ -55,7 +57,8 @@ class Milestones(Signal):
         self._tracks: dict[str, _Track] = {}
         self._followed: list[str] = []
         self._marked: dict[int, list[tuple[int, int]]] = {}
-        self._began_at, self._beats, self._looks_to_survey = time.monotonic(), 0, 3
+        self._began_at = self._surveyed_at = time.monotonic()
+        self._looks_to_survey = 3
         self._step_seconds, self._fresh_starts = 0.0, 0
         self._published = self._numbering()
         self._chore = self._chores.add("milestones", self._look)
@@ -68,12 +71,11 @@ class Milestones(Signal):
 
     def fill(self, draft: Draft) -> None:
         steps, self._step_seconds, self._published = self._steps, draft.typical_seconds, self._numbering()
-        self._beats += 1
         if self._fresh_starts != steps.fresh_starts:
             self._followed = []
             self._chore.hurry()
-        if probes.in_group and not self._beats % _BEATS_BETWEEN_SURVEYS:
-            self._looks_to_survey = 2
+        if probes.in_group and time.monotonic() - self._surveyed_at > _SECONDS_BETWEEN_SURVEYS:
+            self._looks_to_survey, self._surveyed_at = 2, time.monotonic()
             self._chore.hurry()
         tracks = {name: track for name in self._followed if (track := self._tracks.get(name))}
         kept = _KEPT_WHILE_NEW if time.monotonic() - self._began_at < _NEW_SECONDS else _LATEST_KEPT

@@ -30,7 +30,8 @@ class Phases(Signal):
     def fill(self, draft: Draft) -> None:
         while self._sampler.finished:
             self._add(self._sampler.finished.popleft(), draft)
-        self._sampler.follow_step_time()
+        self._sampler.follow_step_time(steady=not self._attention.is_close)
+        self._attention.has_time_to_spare = self._sampler.has_time_to_spare
         draft.samples, draft.notes.upstream, vitals = b"".join(self._log), self._upstream, draft.vitals
         vitals.phases_on, vitals.sample_layout = probes.installed, SAMPLE_RECORDS.layout
         vitals.work = f"{model.parameters}/{model.replicas}" if probes.installed and model.parameters else ""
@@ -42,16 +43,19 @@ class Phases(Signal):
         self._sampler.abandon()
 
     def _add(self, timeline: Timeline, draft: Draft) -> None:
-        untrained = timeline.batches - timeline.passes
-        if untrained >= statistics.median_low(self._untrained_batches) + _BATCHES_OF_AN_EVALUATION:
+        untrained, usual = timeline.batches - timeline.passes, self._untrained_batches
+        if (beyond := untrained - _BATCHES_OF_AN_EVALUATION) >= min(
+            usual
+        ) and beyond >= statistics.median_low(usual):
             draft.pauses[timeline.step] = Pause.EVALUATION
-        self._untrained_batches.append(untrained)
+        usual.append(untrained)
         if timeline.spoiled or not any(phases := timeline.seconds_by_phase(draft.typical_seconds)):
             return
         self._waits |= timeline.waits
         self._upstream = timeline.upstream
         self._receives_all_first = self._upstream is not None and not timeline.receives_after_backward
-        self._host_paced.append(timeline.host_paced_seconds())
+        if timeline.stream is not None:
+            self._host_paced.append(timeline.host_paced_seconds())
         draft.new_samples.append(Sample(timeline.step, wall_time(timeline.ended_at), phases))
         self._log.append(SAMPLE_RECORDS.pack(draft.new_samples[-1]))
         work = timeline.model_inputs or timeline.loaded

@@ -14,7 +14,7 @@ from gpuprof_analysis.diagnosis.crashes.endings import OWN_FAILURES, Ending, Way
 # Two heartbeats, which also covers the usual difference between nodes' clocks.
 TOGETHER_SECONDS = 2.5
 # A killed rank may have lived this long after its last heartbeat.
-_UNSEEN_LIFE_SECONDS = 1.25
+_UNSEEN_LIFE_SECONDS = 1.375
 _KNOCK_ON = (Way.LOST_PEER, Way.TIMED_OUT)
 
 

@@ -1,0 +1,49 @@
+"""How closely the agent watches its job: little while the job holds its pace, and more when that changes."""
+
+import math
+
+from gpuprof_agent.steps.steps import Steps
+
+# So many steps in a row are seldom all this much slower, or faster, by chance. A smaller loss is no finding.
+_STEPS_OF_A_CHANGE, _CHANGE = 6, 0.05
+# From a change of pace until diagnosis has named its cause.
+_CLOSE_LOOK_SECONDS = 15.0
+CLOSE_SAMPLE_SECONDS, _SPARE_SAMPLE_SECONDS = 0.2, 0.4
+# A shorter delay mostly falls between even close samples, and a longer one always holds a heartbeat's.
+LEAST_DELAY_SECONDS, _MOST_DELAY_SECONDS = 0.1, 1.25
+# A delay that costs 5% of the time comes again within twenty times its length.
+_LENGTHS_UNTIL_A_DELAY_RECURS = 25
+
+
+class Attention:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._close_until = self._sampling_until = 0.0
+        self.is_close = True
+        self.has_time_to_spare = False
+        """Measuring steps takes little of its share of the time, so stack samples can have the rest."""
+        self.sample_seconds = CLOSE_SAMPLE_SECONDS
+        """The mean gap between stack samples, if that of the heartbeats is too long."""
+
+    def follow_pace(self, typical_seconds: float) -> None:
+        """Begin a close look if the latest steps differ from the typical one, or end one that is over."""
+        steps = self._steps
+        now, timed = steps.now(), steps.timed
+        latest = steps.durations(timed - _STEPS_OF_A_CHANGE, timed)
+        if (
+            not (typical_seconds and latest)
+            or min(latest) > (1 + _CHANGE) * typical_seconds
+            or max(latest) < (1 - _CHANGE) * typical_seconds
+        ):
+            self._close_until = now + _CLOSE_LOOK_SECONDS
+        self.is_close = now < self._close_until
+        if self.is_close or now < self._sampling_until:
+            self.sample_seconds = CLOSE_SAMPLE_SECONDS
+        else:
+            self.sample_seconds = _SPARE_SAMPLE_SECONDS if self.has_time_to_spare else math.inf
+
+    def expect_again(self, delay_seconds: float) -> None:
+        """Sample closely for as long as this delay could take to recur, so that the next has a function."""
+        if LEAST_DELAY_SECONDS <= delay_seconds <= _MOST_DELAY_SECONDS:
+            until = self._steps.now() + _LENGTHS_UNTIL_A_DELAY_RECURS * delay_seconds
+            self._sampling_until, self.sample_seconds = max(self._sampling_until, until), CLOSE_SAMPLE_SECONDS
