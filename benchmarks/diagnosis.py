@@ -114,6 +114,8 @@ class Run:
     """The time to its first answer, as a share of what is allowed."""
     cost_error: float | None = None
     settled_cost_error: float | None = None
+    costs: list[tuple[float, float]] = field(default_factory=list)
+    """The stated seconds and the real ones, of each answer."""
     has_function: bool | None = None
     times: dict[int, float] = field(default_factory=dict, repr=False)
 
@@ -325,6 +327,7 @@ def _cost_error(run: Run, found: LiveFinding, first_step: int, onset: int) -> fl
     if run.fault == "spike":
         return found.seconds_per_step / (run.size * FAMILIES[run.family][1]) - 1
     gain = run.pace(onset + 1, max(run.times)) - run.pace(first_step, onset - 1)
+    run.costs.append((round(found.seconds_per_step, 4), round(gain, 4)))
     return found.seconds_per_step / gain - 1
 
 

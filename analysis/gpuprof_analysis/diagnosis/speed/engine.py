@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import device_syncs, late_ranks, slow_steps, slowdown, waste
+from gpuprof_analysis.diagnosis.speed import device_syncs, imbalance, late_ranks, slow_steps, slowdown, waste
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
@@ -14,7 +14,6 @@ from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_analysis.diagnosis.speed.wording import a_step
 from gpuprof_protos.grouping import group_by
 from gpuprof_protos.text.ranks import name_ranks
-from gpuprof_protos.text.units import format_seconds
 
 # The window is the longer of these. A steady fault is named when it fills four fifths of that, which with
 # the heartbeat's delay is within 15 s or 20 steps.
@@ -77,7 +76,7 @@ def _merge(part: Account, account: Account) -> None:
 def _account_for_group(
     ledgers: Sequence[Ledger], pipeline: Pipeline | None, account: Account, noise: Noise
 ) -> SpeedFinding | None:
-    """Add the findings for ranks that wait for each other. Returns one that a lack of CPUs may explain."""
+    """Add the findings for ranks that wait for each other. Returns one that is in doubt."""
     if not all(ledger.has_phases for ledger in ledgers):
         return None
     if not any(len(ledger.steps) for ledger in ledgers):
@@ -99,15 +98,13 @@ def _account_for_group(
     costs = [
         (each, slow_steps.cost_per_step(each, table, steps_in_window)) for each in slow_steps.by_cause(losses)
     ]
-    window = Window(table, usual[-max(in_time, WINDOW_STEPS) :], sum(cost for _, cost in costs), noise)
+    window = Window(table, usual, max(in_time, WINDOW_STEPS), sum(cost for _, cost in costs), noise)
     account.mean_step_seconds = window.step_seconds
     waste.find_recompilation(window, account)
     for peers in table.peers:
         late_ranks.find_stragglers(window, peers, account)
     late_ranks.find_heavy_stage(window, account)
-    if doubted := late_ranks.find_imbalance(window, account):
-        delay = format_seconds(float(np.median(window.delays)))
-        account.remarks.append(f"ranks spend {delay} a step waiting for a CPU, which hides differences")
+    doubted = imbalance.find_imbalance(window, account)
     if any(each.kind == "straggler" for each in account.findings):
         account.unseen = [each for each in account.unseen if not each.endswith(late_ranks.TOO_NEW)]
     waste.find_waste(window, account)

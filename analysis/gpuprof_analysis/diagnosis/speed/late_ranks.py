@@ -5,12 +5,11 @@ waits for nobody is the one whose own time is longest.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Account, Flags, Floats, Ints, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, Ints, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, OPTIMIZER, OTHER, PHASES, WAIT
 from gpuprof_protos.grouping import group_by
@@ -39,7 +38,7 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
             late = wording.ranks_are(window.table.ranks[begun].tolist())
             account.unseen.append(f"{late} {TOO_NEW}")
         elif window.noise.is_real(excess, window.step_seconds, chances=chances, allowance=window.doubt).any():
-            account.unseen.append(_hidden_by_crowding(float(np.median(window.delays[peers]))))
+            account.unseen.append(wording.hidden_by_crowding(float(np.median(window.delays[peers]))))
         return
     better = window.own.copy()
     better[peers[is_late]] = own[~is_late].mean(0)
@@ -59,10 +58,6 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
             account.remarks.append(f"{late} slower than the rest too, and would hold the job up next")
     window.own = better
     window.for_work[peers[is_heavier]] = for_work[~is_late].mean(0)
-
-
-def _hidden_by_crowding(delay: float) -> str:
-    return f"ranks spend {format_seconds(delay)} a step waiting for a CPU, which hides differences"
 
 
 def _worst_of(window: Window, late: Ints, better: Floats) -> tuple[Ints, float]:
@@ -104,7 +99,7 @@ class _Straggler:
         theirs, usual = self._compare(window.delays)
         lacks_cpu = theirs - usual > self._cost / 2 and not self._has_a_task_of_its_own(theirs - usual)
         if lacks_cpu and usual > theirs / 4:
-            account.unseen.append(_hidden_by_crowding(usual))
+            account.unseen.append(wording.hidden_by_crowding(usual))
             return
         host_gc = self._compare(np.array([each.host_gc for each in window.table.ledgers]))
         # On a GPU, a collection in every step looks like slow kernels in the phase that it falls in.
@@ -219,73 +214,3 @@ def _find_slower_twin(window: Window, members: Ints, heavy: int, account: Accoun
     if members.shape[1] == 1:
         find_stragglers(window, members[[heavy, *twins], 0], account)
     return next(iter(account.findings[found:]), None)
-
-
-def find_imbalance(window: Window, account: Account) -> SpeedFinding | None:
-    """Add a finding for ranks that take turns to be late, or return one that a lack of CPUs may explain."""
-    table, everyone = window.table, np.arange(len(window.own))
-    options = [(float(window.noise.level(window.gain(each[2]))), each) for each in _ways_to_even_out(window)]
-    most = max((gain for gain, _ in options), default=0.0)
-    # Uneven work also shows as a late phase. Moving it gains at least half of what removing it would.
-    by_work = [each for gain, each in options if each[1] and gain >= most / 3]
-    for phase, is_work, better in by_work or [each for gain, each in options if gain == most][:1]:
-        gain = window.gain(better)
-        # Ordinary jitter makes the slowest of several ranks late too, by about this much.
-        jitter = 0.0 if is_work else noise.LEAST_SHARE * window.usual_seconds + 2 * window.doubt
-        cost = min(
-            float(window.noise.level(gain)),
-            window.waiting(everyone) * (1 if is_work or window.noise.one_look else 2),
-        )
-        if not window.noise.is_real(
-            gain,
-            window.step_seconds,
-            chances=COLUMNS,
-            allowance=jitter + float(window.noise.level(gain)) - cost,
-        ):
-            continue
-        lateness = (window.own - better).sum(-1)
-        last: Flags = np.isin(everyone, lateness.argmax(0)[gain > cost / 2])
-        slow = f"slow in {wording.phase_name(phase, table.ledgers[0])}"
-        what = f"ranks take turns to be {slow}"
-        if is_work:
-            what = "the ranks' batches are uneven"
-        elif last.sum() == 1:
-            what = f"{wording.ranks_are(table.ranks[last].tolist())} often {slow}"
-        summary = f"{what}, which costs {wording.a_step(cost, window.step_seconds)}"
-        finding = wording.new_finding("straggler", table.ranks[last], phase, summary, cost)
-        finding.rotating = bool(last.sum() > 1)
-        finding.healthy_peer = next(iter(table.ranks[~last].tolist()), None)
-        if is_work:
-            ratio = float(np.median(window.work.max(0) / np.maximum(window.work.mean(0), 1)))
-            finding.reason = "more_work"
-            finding.evidence = [
-                f"a step's largest batch is {ratio:.2g} times the mean, and time follows size",
-                "give the ranks batches of similar size in each step, as by sorting or packing samples",
-            ]
-        else:
-            finding.evidence = [
-                f"{name_ranks(finding.ranks)} came last in the last {len(window.steps)} measured steps"
-            ]
-            # The rank that is last in a step lacked a CPU for a few times as long as the average one.
-            if 3 * float(np.median(window.delays)) > cost:
-                return finding
-        account.findings.append(finding)
-        window.own = better
-        break
-    return None
-
-
-def _ways_to_even_out(window: Window) -> Iterator[tuple[int, bool, Floats]]:
-    """The own times with equal work in each step, and with no rank behind its peers in one phase."""
-    groups = [peers for peers in window.table.peers if len(peers) > 1]
-    if groups and window.for_work.any():
-        better = window.own.copy()
-        for peers in groups:
-            better[peers, :, FORWARD] -= window.for_work[peers] - window.for_work[peers].mean(0)
-        yield FORWARD, True, better
-    for phase in np.flatnonzero(window.table.visible).tolist() if groups else ():
-        better = window.own.copy()
-        for peers in groups:
-            times = window.own[peers, :, phase]
-            better[peers, :, phase] = np.minimum(times, np.sort(times, 0)[(len(peers) - 1) // 2])
-        yield phase, False, better

@@ -56,6 +56,19 @@ class Noise:
         return np.asarray(is_large & is_beyond & recurs)
 
 
+def since_change(series: Floats) -> Floats:
+    """The steps since the last clear change in their level."""
+    while (count := len(series)) > 2 * _BLOCKS and (spread := float(series.std())):
+        before = np.arange(1, count)
+        sums = np.cumsum(series - series.mean())[:-1]
+        scores = np.abs(sums) / np.sqrt(before * (count - before) / count) / spread
+        scores[-2 * _BLOCKS :] = 0  # So few steps would say less than a longer run with a change in it.
+        if scores.max() < statistics.NormalDist().inv_cdf(1 - _CHANCE_IN_ONE_LOOK / count):
+            break
+        series = series[int(scores.argmax()) + 1 :]
+    return series
+
+
 def has_begun(series: Floats, step_seconds: float) -> Flags:
     """Whether every one of the newest steps lost enough, so that a finding may be on its way."""
     return np.asarray(costs_enough(np.array_split(series, _BLOCKS, -1)[-1] / 2, step_seconds).all(-1))

@@ -27,6 +27,8 @@ TIMES_FOR_A_RATE = 3
 # What has not come again after this many of its longest gaps has stopped.
 _GAPS_TO_FORGET = 3
 _MOST_NAMED = 6
+# Delays with one cause mostly differ by less than this factor.
+_SAME_LENGTH = 1.5
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Loss:
     """The most that a rank waited meanwhile."""
     is_model_work: bool = False
     """All ranks ran the model for longer, as in a rollout. That is what the job is for."""
+    is_unseen: bool = False
+    """The step was not measured, and no stack sample tells where its time went."""
     built_up: bool = False
     """The ranks fell behind in the steps before, in which nobody had to wait for them."""
 
@@ -87,13 +91,14 @@ def _losses(table: Table, run: list[int], is_slow: Flags) -> Iterator[Loss]:
         return
     shared = max(0.0, statistics.median_low(by_rank.tolist()))
     caused = min(lost, float(by_rank[worst])) - shared
-    steps = table.steps[run].tolist()
+    steps, waited = table.steps[run].tolist(), float(excess[:, WAIT].max())
 
     def loss(seconds: float, row: int, extra: Floats, rows: Sequence[int]) -> Loss:
         phase = int(extra.argmax())
         found = wording.by_function(wording.lines_seen(table.ledgers[row], phase, steps))
         location = found[0][0] if found and found[0][1] > seconds / 4 else None
-        return Loss(step, seconds, phase, tuple(rows), location, waited=float(excess[:, WAIT].max()))
+        is_unseen = phase == OTHER and not (location or table.measured[row, run].all())
+        return Loss(step, seconds, phase, tuple(rows), location, waited=waited, is_unseen=is_unseen)
 
     usual_step = float(np.median(table.usual_wall))
     if caused > usual_step / 2:
@@ -107,7 +112,7 @@ def _losses(table: Table, run: list[int], is_slow: Flags) -> Iterator[Loss]:
         found = loss(shared, middle, own[middle], ())
         yield replace(found, is_model_work=_is_model_work(table.ledgers[middle], found.phase, steps))
     if (unexplained := lost - shared - max(caused, 0.0)) > max(usual_step, lost / 2):
-        wait = Loss(step, unexplained, WAIT, waited=float(excess[:, WAIT].max()))
+        wait = Loss(step, unexplained, WAIT, waited=waited, is_unseen=not table.measured[:, run].all())
         yield _built_up(table, wait, int(excess[:, WAIT].argmax()), _steps_before(table, run[0], is_slow))
 
 
@@ -161,13 +166,27 @@ def by_cause(losses: Sequence[Loss]) -> list[list[Loss]]:
     """Group the losses by whether one rank or all had them, their phase, and their function."""
     groups: list[list[Loss]] = []
     for alike in group_by(
-        losses, lambda loss: (loss.pause, loss.is_model_work, bool(loss.rows), loss.phase)
+        [_like_its_kind(loss, losses) if loss.is_unseen else loss for loss in losses],
+        lambda loss: (loss.pause, loss.is_model_work, bool(loss.rows), loss.phase),
     ).values():
         # A short delay often falls between two stack samples.
         usual = Counter(loss.location.function for loss in alike if loss.location).most_common(1)
         unseen = usual[0][0] if usual else ""
         groups += group_by(alike, lambda loss: loss.location.function if loss.location else unseen).values()  # noqa: B023
     return groups
+
+
+def _like_its_kind(unseen: Loss, losses: Sequence[Loss]) -> Loss:
+    """Give a loss that fell between stack samples the cause of the others of its length, if they agree."""
+    alike = [
+        loss
+        for loss in losses
+        if not loss.is_unseen and 1 / _SAME_LENGTH < loss.seconds / max(unseen.seconds, 1e-9) < _SAME_LENGTH
+    ]
+    causes = {(loss.pause, loss.is_model_work, loss.rows, loss.phase) for loss in alike}
+    if len(alike) < TIMES_FOR_A_RATE - 1 or len(causes) > 1:
+        return unseen
+    return replace(alike[0], step=unseen.step, seconds=unseen.seconds, waited=unseen.waited, location=None)
 
 
 def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: float) -> SpeedFinding:

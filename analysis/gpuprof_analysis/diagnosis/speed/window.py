@@ -9,9 +9,10 @@ from gpuprof_protos.formats.vitals import WAIT
 
 
 class Window:
-    def __init__(self, table: Table, positions: Ints, other_seconds: float, noise: Noise) -> None:
+    def __init__(self, table: Table, usual: Ints, length: int, other_seconds: float, noise: Noise) -> None:
         """`other_seconds` is what slow steps and pauses add to the average step."""
-        self.table, self.noise = table, noise
+        self.table, self.noise, self._usual = table, noise, usual
+        positions = usual[-length:]
         self.times: Floats = table.times[:, positions]
         self.own: Floats = self.times * table.visible
         """The ranks' time outside their waits, as it would be without the causes found so far."""
@@ -22,6 +23,11 @@ class Window:
         self.step_seconds = self.usual_seconds + other_seconds
         self.doubt = max(ledger.doubt for ledger in table.ledgers)
         self.delays: Floats = np.array([ledger.cpu_delay for ledger in table.ledgers])
+
+    def widened(self) -> "Window":
+        """All the usual steps that the ledgers hold, with no cause taken away."""
+        other_seconds = self.step_seconds - self.usual_seconds
+        return Window(self.table, self._usual, len(self._usual), other_seconds, self.noise)
 
     def ledger(self, row: int | np.integer) -> Ledger:
         return self.table.ledgers[int(row)]

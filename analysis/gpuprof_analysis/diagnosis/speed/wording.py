@@ -60,6 +60,10 @@ def ranks_are(ranks: list[int]) -> str:
     return f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
 
 
+def hidden_by_crowding(delay: float) -> str:
+    return f"ranks spend {format_seconds(delay)} a step waiting for a CPU, which hides differences"
+
+
 def lines_seen(
     ledger: Ledger, phase: int, steps: Iterable[int] = (0,), *, exactly: bool = False
 ) -> Counter[Location | None]:

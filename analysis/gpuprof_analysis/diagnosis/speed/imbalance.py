@@ -1,0 +1,106 @@
+"""Find ranks that take turns to be late, because their batches are uneven or in one phase."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuprof_analysis.diagnosis.speed import noise, wording
+from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Account, Flags, Floats, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.window import Window
+from gpuprof_protos.formats.vitals import FORWARD, WAIT
+from gpuprof_protos.text.ranks import name_ranks
+
+
+def find_imbalance(window: Window, account: Account) -> SpeedFinding | None:
+    """Add a finding, or return a doubtful one that a rise in step time would bear out."""
+    ways = list(_ways_to_even_out(window))
+    if not ways:
+        return None
+    gains = [float(window.noise.level(window.gain(better))) for _, better in ways]
+    # Uneven work also shows as a late phase. Moving it gains at least half of what removing it would.
+    if window.for_work.any() and window.noise.level(window.gain(_with_equal_work(window))) >= max(gains) / 3:
+        return _find_uneven_work(window, account)
+    return _find_turns(window, *ways[int(np.argmax(gains))], account)
+
+
+def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
+    better = _with_equal_work(window)
+    gain = window.gain(better)
+    cost = min(float(window.noise.level(gain)), window.waiting(np.arange(len(better))))
+    if not noise.costs_enough(cost, window.step_seconds):
+        return None
+    # The loss differs so much from step to step that it takes all the steps since it began to know it well.
+    if not (window.noise.one_look or account.findings):
+        wide = window.widened()
+        gain = noise.since_change(wide.gain(_with_equal_work(wide)))
+        # Ranks that can run a step ahead of each other lose less, and never more than they wait on average.
+        cost = min(float(gain.mean()), float(wide.times[:, -len(gain) :, WAIT].mean()))
+        if not noise.costs_enough(cost, window.step_seconds):
+            return None
+    finding = _name_the_last(window, better, FORWARD, cost, "the ranks' batches are uneven")
+    ratio = float(np.median(window.work.max(0) / np.maximum(window.work.mean(0), 1)))
+    finding.reason = "more_work"
+    finding.evidence = [
+        f"a step's largest batch is {ratio:.2g} times the mean, and time follows size",
+        "give the ranks batches of similar size in each step, as by sorting or packing samples",
+    ]
+    if not window.noise.is_real(gain, window.step_seconds):
+        account.unseen.append("the ranks' batches differ in size, but too few steps show what that costs")
+        return finding
+    account.findings.append(finding)
+    window.own = better
+    return None
+
+
+def _find_turns(window: Window, phase: int, better: Floats, account: Account) -> SpeedFinding | None:
+    gain = window.gain(better)
+    level, waiting = float(window.noise.level(gain)), window.waiting(np.arange(len(better)))
+    cost = min(level, waiting * (1 if window.noise.one_look else 2))
+    # Ordinary jitter makes the slowest of several ranks late too, by about this much.
+    jitter = noise.LEAST_SHARE * window.usual_seconds + 2 * window.doubt
+    if not window.noise.is_real(gain, window.step_seconds, chances=COLUMNS, allowance=jitter + level - cost):
+        return None
+    slow = f"slow in {wording.phase_name(phase, window.table.ledgers[0])}"
+    last = window.table.ranks[_come_last(window, better, cost)].tolist()
+    what = f"{wording.ranks_are(last)} often {slow}" if len(last) == 1 else f"ranks take turns to be {slow}"
+    finding = _name_the_last(window, better, phase, cost, what)
+    finding.evidence = [f"{name_ranks(last)} came last in the last {len(window.steps)} measured steps"]
+    # The rank that is last in a step lacked a CPU for a few times as long as the average one.
+    if 3 * (delay := float(np.median(window.delays))) > cost:
+        account.remarks.append(wording.hidden_by_crowding(delay))
+        return finding
+    account.findings.append(finding)
+    window.own = better
+    return None
+
+
+def _name_the_last(window: Window, better: Floats, phase: int, cost: float, what: str) -> SpeedFinding:
+    ranks, last = window.table.ranks, _come_last(window, better, cost)
+    summary = f"{what}, which costs {wording.a_step(cost, window.step_seconds)}"
+    finding = wording.new_finding("straggler", ranks[last], phase, summary, cost)
+    finding.rotating, finding.healthy_peer = bool(last.sum() > 1), next(iter(ranks[~last].tolist()), None)
+    return finding
+
+
+def _come_last(window: Window, better: Floats, cost: float) -> Flags:
+    """The ranks that are the last in some step, by enough to matter."""
+    latest = (window.own - better).sum(-1).argmax(0)
+    return np.isin(np.arange(len(better)), latest[window.gain(better) > cost / 2])
+
+
+def _with_equal_work(window: Window) -> Floats:
+    better = window.own.copy()
+    for peers in window.table.peers:
+        better[peers, :, FORWARD] -= window.for_work[peers] - window.for_work[peers].mean(0)
+    return better
+
+
+def _ways_to_even_out(window: Window) -> Iterator[tuple[int, Floats]]:
+    """For each phase, the own times with no rank behind its peers in it."""
+    groups = [peers for peers in window.table.peers if len(peers) > 1]
+    for phase in np.flatnonzero(window.table.visible).tolist() if groups else ():
+        better = window.own.copy()
+        for peers in groups:
+            times = window.own[peers, :, phase]
+            better[peers, :, phase] = np.minimum(times, np.sort(times, 0)[(len(peers) - 1) // 2])
+        yield phase, better
