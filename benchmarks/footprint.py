@@ -31,7 +31,7 @@ def run(machine: Machine) -> Iterator[Figure]:
                 (_wake_ups(job) - then) / SAMPLE_SECONDS for job, then in zip(jobs, before, strict=True)
             )
             what = f"wake-ups added while the job {'trains' if training else 'sleeps'}"
-            # Five stack samples and a heartbeat, each of which may block for the GIL as well.
+            # A new rank's five stack samples and its heartbeat, each of which may block for the GIL as well.
             yield Figure(
                 what, rate - rate_plain, "/s", 13 if training else 7, f"no agent: {rate_plain:.2g}/s"
             )

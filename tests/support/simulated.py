@@ -66,6 +66,7 @@ def _record(rows, cpu_delay):
     attention = Attention(steps)
     ledger, history, samples = Ledger(Training(steps, None, attention, None)), SpanLog(), []
     draft, first, level, compiled = Draft(), 1, affordable_level(lengths[0]), {}
+    since_beat = beats = typical = 0
     for number, (phases, more) in enumerate(rows, start=1):
         clock += sum(phases)
         steps.boundary()
@@ -77,16 +78,20 @@ def _record(rows, cpu_delay):
             draft.measured.append(
                 Entry(number, more.get("work", 0), more.get("passes", 1), 0, 0, tuple(phases))
             )
-        if sum(waiting := lengths[first - 1 : number]) >= 1 or number == len(rows):
+        if (since_beat := since_beat + sum(phases)) < 1 and number < len(rows):
+            continue
+        since_beat, beats = 0, beats + 1
+        attention.follow_pace(typical)
+        if ledger.has_news(typical) or attention.is_close or beats >= 5 or number == len(rows):
+            waiting, beats, typical = lengths[first - 1 : number], 0, steps.typical_seconds()
             collected = sum(each[GC] for each, _ in rows[first - 1 : number])
             times = (sum(waiting), statistics.median(waiting), collected, cpu_delay(number) * len(waiting))
             columns = zip(*(entry.phases for entry in draft.measured), strict=True)
             means = tuple(map(statistics.fmean, columns)) or (0,) * len(PHASES)
             history.add(Span(first, len(waiting), len(draft.measured), clock, *times, 0, 0, means))
-            draft.vitals.phases_on, draft.typical_seconds = True, steps.typical_seconds()
+            draft.vitals.phases_on, draft.typical_seconds = True, typical
             draft.compile_seconds = compiled
             ledger.fill(last := draft)
-            attention.follow_pace(draft.typical_seconds if number > len(waiting) else 0.0)
             mean = statistics.fmean(lengths[max(0, number - 128) : number])
             level = affordable_level(mean, steady=not attention.is_close)
             draft, first = Draft(), number + 1

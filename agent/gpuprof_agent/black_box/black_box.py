@@ -34,8 +34,6 @@ class BlackBox:
         self._departure: DepartureNotes | None = None
         self._file: HistoryFile | None = None
         self._beats = self._recorded = 0
-        self._read: Draft | None = None
-        """The page that the latest reading was taken from."""
         self._retry_at = 0.0
         self._has_written_word = False
         self._oom_kills: int | None = None
@@ -67,7 +65,6 @@ class BlackBox:
         # The page is that of the latest heartbeat, and the one before may show more of a hang.
         if self._file:
             self._file.reuse_last_slot()
-        self._read = None  # The last reading gives the last step.
         self.beat(draft)
         self._write_word()  # For a job that has ended before its first heartbeat.
 
@@ -95,7 +92,7 @@ class BlackBox:
         )
         if self._departure:
             self._departure.write_to(file.descriptor)
-        self._beats, self._read = 0, None
+        self._beats = 0
         return file
 
     def _record(self, file: HistoryFile, draft: Draft) -> None:
@@ -103,9 +100,7 @@ class BlackBox:
         if self._beats % _BEATS_BETWEEN_OOM_COUNTS == 0:
             self._oom_kills = self._count_oom_kills()
         self._beats += 1
-        reading = b"" if draft is self._read else self._reading(draft, now)
-        self._read = draft
-        file.add(self._new_steps(now - monotonic), reading, monotonic)
+        file.add(self._new_steps(now - monotonic), self._reading(draft, now), monotonic)
         glimpses = [(at + now - monotonic, step, frame) for at, step, frame in latest_notes.glimpses]
         heard = self._departure.listen() if self._departure else []
         checksum = history.page_checksum(page)

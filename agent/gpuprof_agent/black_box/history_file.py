@@ -43,10 +43,9 @@ class HistoryFile:
 
     def add(self, steps: bytes, reading: bytes, now: float) -> None:
         for index, ring in enumerate(history.RINGS):
-            records = steps if ring is history.STEP_RING else reading
-            if records and now - self._added_at[index] >= ring.spacing_seconds:
+            if now - self._added_at[index] >= ring.spacing_seconds:
                 self._added_at[index] = now
-                self._append(index, ring, records)
+                self._append(index, ring, steps if ring is history.STEP_RING else reading)
 
     def write_beat(self, beat: history.Beat, page: bytes) -> None:
         slot = [_filled(history.BEAT, beat), *self._encoded_blocks, page]

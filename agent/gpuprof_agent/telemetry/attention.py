@@ -9,7 +9,7 @@ _STEPS_OF_A_CHANGE, _CHANGE = 6, 0.05
 # From a change of pace until diagnosis has named its cause.
 _CLOSE_LOOK_SECONDS = 15.0
 CLOSE_SAMPLE_SECONDS, _SPARE_SAMPLE_SECONDS = 0.2, 0.4
-# A shorter delay mostly falls between even close samples, and a longer one always holds a heartbeat's.
+# Less than this on one page is a hiccup, and a longer delay always holds a heartbeat's sample.
 LEAST_DELAY_SECONDS, _MOST_DELAY_SECONDS = 0.1, 1.25
 # A delay that costs 5% of the time comes again within twenty times its length.
 _LENGTHS_UNTIL_A_DELAY_RECURS = 25
@@ -42,8 +42,8 @@ class Attention:
         else:
             self.sample_seconds = _SPARE_SAMPLE_SECONDS if self.has_time_to_spare else math.inf
 
-    def expect_again(self, delay_seconds: float) -> None:
-        """Sample closely for as long as this delay could take to recur, so that the next has a function."""
-        if LEAST_DELAY_SECONDS <= delay_seconds <= _MOST_DELAY_SECONDS:
-            until = self._steps.now() + _LENGTHS_UNTIL_A_DELAY_RECURS * delay_seconds
+    def expect_again(self, delays: list[float]) -> None:
+        """Sample closely for as long as these could take to recur, so that the next have a function."""
+        if (lost := sum(each for each in delays if each <= _MOST_DELAY_SECONDS)) >= LEAST_DELAY_SECONDS:
+            until = self._steps.now() + _LENGTHS_UNTIL_A_DELAY_RECURS * lost
             self._sampling_until, self.sample_seconds = max(self._sampling_until, until), CLOSE_SAMPLE_SECONDS

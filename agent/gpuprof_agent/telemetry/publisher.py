@@ -84,7 +84,7 @@ class Publisher:
             self.publish()
 
     def publish(self) -> None:
-        self._beats_to_skip = _BEATS_A_STEADY_PAGE - 1
+        self._beats_to_skip, self._unpublished = _BEATS_A_STEADY_PAGE - 1, page.Draft()
         try:
             self._page.write(self._gather(check_each=False))
         except Exception:  # Some signal's value does not fit in the page.

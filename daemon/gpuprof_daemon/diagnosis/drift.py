@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Ints, Ledger
 from gpuprof_protos.formats.ledger import SLOW_FACTOR
+from gpuprof_protos.formats.manifest import MAX_STEP_NUMBER
 
 
 def lined_up(ledgers: list[Ledger]) -> list[Ledger]:
@@ -23,6 +24,8 @@ def lined_up(ledgers: list[Ledger]) -> list[Ledger]:
     ]
     if not any(shift for marks in shared for _, shift in marks):
         return ledgers
+    # They may have lost count again since their newest common milestone.
+    checked = min(step + shift for *_, (step, shift) in filter(None, shared))
     shared = [marks or [(0, 0)] for marks in shared]
     unclear = {
         (step + shift, later + later_shift)
@@ -30,6 +33,7 @@ def lined_up(ledgers: list[Ledger]) -> list[Ledger]:
         for (step, shift), (later, later_shift) in zip([(ledger.first_step, 0), *marks], marks, strict=False)
         if shift != later_shift
     }
+    unclear.add((checked, MAX_STEP_NUMBER))
     usual = leader.steps[~_is_slow(leader)]
     return [_shifted(ledger, marks, unclear, usual) for ledger, marks in zip(ledgers, shared, strict=True)]
 

@@ -184,5 +184,5 @@ def _describe(rank: RankState) -> str:
     progress = f"completed step {rank.about.step}" if rank.about.last_step_at else "has completed no step"
     progress += " since the attach" * (rank.about.numbering == FROM_ATTACH)
     if rank.is_dead and not rank.vitals.ended:  # Only its page's copy is left, which is a heartbeat old.
-        progress = f"was last seen at step {rank.about.step}, and may have gone on for up to a second"
+        progress = f"was last seen at step {rank.about.step}, and may have gone on for about a second"
     return f"rank {rank.rank} (pid {rank.about.pid} on {rank.about.host}) {progress}"

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprof_analysis.diagnosis.speed.engine import WINDOW_SECONDS
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Flags, Floats, Ints, Ledger
-from gpuprof_daemon.diagnosis.state import Captured, RankState
+from gpuprof_daemon.diagnosis.state import Captured, RankState, latest
 from gpuprof_daemon.json_data import decode_json
 from gpuprof_protos.formats import ledger as page_ledger
 from gpuprof_protos.formats.ledger import COMPILE, Notes
@@ -54,7 +55,7 @@ def ledger_of(rank: RankState, captured: Captured) -> Ledger:
     rows, pauses = len(steps) - 1 - from_end, np.zeros(len(from_end), np.int8)
     np.maximum.at(pauses, places, np.clip(column("pause")[::-1], 0, max(page_ledger.Pause)).astype(np.int8))
     kept = (steps[rows] >= first_step + WARM_UP_STEPS) & ~_touched(steps[rows], captured) & times[rows].any(1)
-    rows, recent = rows[kept], captured.leave_out(rank.recent_spans)[-_RECENT_SPANS:]
+    rows, recent = rows[kept], latest(captured.leave_out(rank.recent_spans), WINDOW_SECONDS)
     return Ledger(
         rank.rank,
         steps[rows],
@@ -81,7 +82,7 @@ def notes_of(rank: RankState) -> Notes | None:
 
 
 def ledgers_from_nccl(ranks: Sequence[RankState], captured: Captured) -> list[Ledger] | None:
-    """Ledgers with a row for each second or so, whose waits are the time in NCCL's kernels.
+    """Ledgers with a row for each span, whose waits are the time in NCCL's kernels.
 
     A collective's kernel runs until the last rank arrives. It takes the plugin's timing on every rank.
     """

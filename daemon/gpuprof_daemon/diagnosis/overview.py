@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from gpuprof_daemon.diagnosis import hang, standstill
 from gpuprof_daemon.diagnosis.result import Diagnosis
-from gpuprof_daemon.diagnosis.state import RankState
+from gpuprof_daemon.diagnosis.state import RankState, latest
 from gpuprof_protos.formats.vitals import GC, PAUSE_FACTOR, PHASES
 
-_SPANS, _SAMPLES = 5, 10
+_SECONDS, _SAMPLES = 5.0, 10
 
 
 @dataclass
@@ -35,7 +35,7 @@ def overview_of(ranks: Sequence[RankState], diagnosis: Diagnosis) -> JobOverview
 
 
 def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
-    paused, spans = hang.is_paused(rank), rank.recent_spans[-_SPANS:]
+    paused, spans = hang.is_paused(rank), latest(rank.recent_spans, _SECONDS)
     rate = sum(span.steps for span in spans) / sum(span.seconds for span in spans) if spans else None
     moved = sum(span.nccl_bytes for span in spans)
     return RankOverview(
@@ -55,7 +55,7 @@ def _of_rank(rank: RankState, diagnosis: Diagnosis) -> RankOverview:
 
 
 def _shares(rank: RankState) -> dict[str, float] | None:
-    samples, spans = rank.samples[-_SAMPLES:], rank.recent_spans[-_SPANS:]
+    samples, spans = rank.samples[-_SAMPLES:], latest(rank.recent_spans, _SECONDS)
     if not samples or not spans:
         return None
     # Samples can be far apart, and one long ago that held a checkpoint would outweigh all the others.

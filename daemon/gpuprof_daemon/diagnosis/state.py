@@ -1,6 +1,8 @@
 """One rank as the rules see it. Its times are ages, so that nodes' clocks need not agree."""
 
+import bisect
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -64,6 +66,12 @@ class RankState:
     @functools.cached_property
     def spans(self) -> list[Span]:
         return vitals.unpack_spans(self.report.spans, layout=self.vitals.span_layout)
+
+
+def latest(spans: list[Span], seconds: float) -> list[Span]:
+    """The newest spans, as many as it takes to cover that time. A steady job's are longer."""
+    covered = itertools.accumulate(span.seconds for span in reversed(spans))
+    return spans[-1 - bisect.bisect_left(list(covered), seconds) :]
 
 
 class Captured:

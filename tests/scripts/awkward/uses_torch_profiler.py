@@ -10,7 +10,7 @@ job = fixed_run.train()
 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Its lines hold the time.
 with torch.autograd.profiler.profile(use_kineto=True, with_stack=True) as profile:
     job.step()
-    time.sleep(1.1)  # Longer than a heartbeat.
+    time.sleep(1.2)  # Longer than a heartbeat.
 print([event.name for event in profile.function_events if event.name.startswith("aten::")])
 profile.export_chrome_trace("trace.json")
 with open("trace.json") as trace:

@@ -118,6 +118,22 @@ def test_stacks_are_sampled_closely_while_a_short_delay_could_recur_at_a_cost(st
     assert gaps.count(0.2) == pytest.approx(beats, abs=1)
 
 
+def test_many_short_delays_are_sampled_as_closely_as_one_long_one(new):
+    for _ in range(30):
+        new.publishes_after([0.02] * 50)
+
+    new.publishes_after([*[0.02] * 20, 0.1] * 2)
+
+    assert new.publisher.sample_seconds == 0.2
+
+
+def test_delays_do_not_pile_up_once_the_phases_have_failed(steady):
+    failure.lose_signal("phases", ValueError())
+    steady.publishes_after([0.8, *USUAL])
+
+    assert sum(steady.publishes_after() for _ in range(11)) == 3
+
+
 @pytest.mark.parametrize("steps", [[0.125] * 8, [0.05] * 20], ids=["slower", "faster"])
 def test_a_change_of_pace_is_followed_closely_until_it_is_the_usual_pace(steady, steps):
     beats = [(steady.publishes_after(steps), steady.publisher.sample_seconds) for _ in range(35)]

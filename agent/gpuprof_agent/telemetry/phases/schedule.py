@@ -4,7 +4,7 @@ import math
 
 # Half of what everything that is always on may cost. The heartbeat and stack samples have the rest.
 _SHARE_OF_TIME = 0.0015
-# Steps that are not measured cost something too. The lower share still measures 16 steps in ten seconds.
+# Steps that are not measured cost something too. The lower share still fills diagnosis's window in time.
 _SHARE_WHILE_STEADY, _SHARE_IN_A_CLOSE_LOOK = 0.001, 0.002
 # What the `phases` benchmark measures. An event's is an estimate.
 _SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 110e-6, 4e-6, 10e-6

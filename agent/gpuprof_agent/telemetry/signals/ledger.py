@@ -61,6 +61,7 @@ class Ledger(Signal):
 
     def fill(self, draft: Draft) -> None:
         if not draft.vitals.phases_on:
+            self._delays.clear()
             return
         offset, self._offset = self._offset, self._steps.number_of(0)
         shift, self._shift = self._shift, self._steps.shifted_by
@@ -103,10 +104,10 @@ class Ledger(Signal):
         steps, typical = self._steps, draft.typical_seconds
         self._note_delays(typical)
         delays, self._delays = self._delays, []
+        self._attention.expect_again([delay.seconds - typical for delay in delays] if typical else [])
         for count, seconds, collected in delays:
             if seconds > SLOW_FACTOR * typical > 0:
                 step, excess = steps.number_of(count), seconds - typical
-                self._attention.expect_again(excess)
                 lines, phases = draft.lines_of(step), list(self._usual)
                 is_gc = collected > excess / 2
                 phases[GC if is_gc else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))

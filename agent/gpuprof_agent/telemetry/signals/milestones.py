@@ -18,8 +18,9 @@ _SPACING_SECONDS, _LATEST_KEPT = 1.0, 10
 # A new agent's come sooner, since `attach` waits for them. It keeps more, to reach as far back as the others.
 _SPACING_AS_SHARE_OF_AGE, _KEPT_WHILE_NEW = 1 / 8, 32
 _NEW_SECONDS = _SPACING_SECONDS * (1 / _SPACING_AS_SHARE_OF_AGE + _LATEST_KEPT)
-# Steps this long can afford a look at every boundary, which ties slow steps down more closely.
-_DENSE_SECONDS = 0.25
+# A count that jumps, as under DDP's `join`, passes a milestone unseen. Steps this long then get a look at
+# every boundary, for so many steps.
+_DENSE_SECONDS, _STEPS_AFTER_A_MISS = 0.1, 256
 _SLOW_STEPS_MARKED = 20
 _SECONDS_BETWEEN_SURVEYS = 15.0
 
@@ -30,6 +31,7 @@ class _Track:
     def __init__(self, boundary: int, collectives: int) -> None:
         self.boundary, self.collectives = boundary, collectives
         self.rate = 0.0
+        self.careful_until = self._next_round = 0
         self.round: deque[tuple[int, int]] = deque(maxlen=_KEPT_WHILE_NEW)
         self.recent: deque[tuple[int, int]] = deque(maxlen=64)
 
@@ -45,10 +47,12 @@ class _Track:
             self.recent.append((collectives, number))
             if before // spacing != collectives // spacing:
                 self.round.append((collectives, number))
+        elif collectives >= self._next_round:
+            self.careful_until = boundary + _STEPS_AFTER_A_MISS
+        self._next_round = collectives - collectives % spacing + spacing
         # It stops short where steps differ in their collectives.
-        return max(
-            1, int((1 if self.rate == rate else 0.8) * (spacing - 1 - collectives % spacing) / self.rate)
-        )
+        reach = 1 if self.rate == rate and boundary >= self.careful_until else 0.8
+        return max(1, int(reach * (self._next_round - 1 - collectives) / self.rate))
 
 
 class Milestones(Signal):
@@ -120,4 +124,5 @@ class Milestones(Signal):
             self._looks_to_survey -= 1
             return 1
         soonest = min((waits[name] for name in self._followed), default=NEVER)
-        return 1 if self._followed and seconds >= _DENSE_SECONDS else soonest
+        has_missed = any(self._tracks[name].careful_until > steps.count for name in self._followed)
+        return 1 if has_missed and seconds >= _DENSE_SECONDS else soonest

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import device_syncs, imbalance, late_ranks, slow_steps, slowdown, waste
+from gpuprof_analysis.diagnosis.speed import (
+    device_syncs,
+    imbalance,
+    late_ranks,
+    slow_steps,
+    slowdown,
+    spikes,
+    waste,
+)
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
@@ -95,9 +103,7 @@ def _account_for_group(
     in_time = int((table.steps[usual] > table.steps[usual[-1]] - steps_in_window).sum())
     if noise.one_look:
         steps_in_window = in_time = len(table.steps)
-    costs = [
-        (each, slow_steps.cost_per_step(each, table, steps_in_window)) for each in slow_steps.by_cause(losses)
-    ]
+    costs = [(each, spikes.cost_per_step(each, table, steps_in_window)) for each in spikes.by_cause(losses)]
     window = Window(table, usual, max(in_time, WINDOW_STEPS), sum(cost for _, cost in costs), noise)
     account.mean_step_seconds = window.step_seconds
     waste.find_recompilation(window, account)
@@ -123,7 +129,7 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
     if first.is_model_work:
         account.remarks.append(f"some steps run the model for longer on every rank, which adds {share}")
         return
-    spike = slow_steps.explain(losses, cost, window.table, window.step_seconds)
+    spike = spikes.explain(losses, cost, window.table, window.step_seconds)
     for steady in account.findings:
         if steady.kind != "spike" and (steady.ranks, steady.cause) == (spike.ranks, spike.cause):
             steady.evidence.append(f"for the same cause, rare slow steps lose another {share}")
@@ -131,7 +137,7 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
             return
     if spike.ranks and any(each.endswith(late_ranks.TOO_NEW) for each in account.unseen):
         return  # These steps may only be the first sign of a steady fault.
-    if window.noise.one_look or len(losses) >= slow_steps.TIMES_FOR_A_RATE:
+    if window.noise.one_look or len(losses) >= spikes.TIMES_FOR_A_RATE:
         account.findings.append(spike)
     elif len(losses) > 1:
         account.unseen.append(f"two {spike.summary}; a third would show that they recur")
@@ -169,6 +175,8 @@ def _compare_with_past(
         finding.evidence += same.evidence
         account.findings.remove(same)
     account.findings.append(finding)
+    if finding is doubted:
+        account.unseen = [each for each in account.unseen if each != imbalance.UNPRICED]
 
 
 def _came_with(finding: SpeedFinding, rise: slowdown.Rise, ledgers: Sequence[Ledger]) -> bool:

@@ -10,6 +10,8 @@ from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import FORWARD, WAIT
 from gpuprof_protos.text.ranks import name_ranks
 
+UNPRICED = "the ranks' batches differ in size, but too few steps show what that costs"
+
 
 def find_imbalance(window: Window, account: Account) -> SpeedFinding | None:
     """Add a finding, or return a doubtful one that a rise in step time would bear out."""
@@ -29,6 +31,7 @@ def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
     cost = min(float(window.noise.level(gain)), window.waiting(np.arange(len(better))))
     if not noise.costs_enough(cost, window.step_seconds):
         return None
+    last = _come_last(window, better, cost)
     # The loss differs so much from step to step that it takes all the steps since it began to know it well.
     if not (window.noise.one_look or account.findings):
         wide = window.widened()
@@ -37,7 +40,7 @@ def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
         cost = min(float(gain.mean()), float(wide.times[:, -len(gain) :, WAIT].mean()))
         if not noise.costs_enough(cost, window.step_seconds):
             return None
-    finding = _name_the_last(window, better, FORWARD, cost, "the ranks' batches are uneven")
+    finding = _name(window, last, FORWARD, cost, "the ranks' batches are uneven")
     ratio = float(np.median(window.work.max(0) / np.maximum(window.work.mean(0), 1)))
     finding.reason = "more_work"
     finding.evidence = [
@@ -45,7 +48,7 @@ def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
         "give the ranks batches of similar size in each step, as by sorting or packing samples",
     ]
     if not window.noise.is_real(gain, window.step_seconds):
-        account.unseen.append("the ranks' batches differ in size, but too few steps show what that costs")
+        account.unseen.append(UNPRICED)
         return finding
     account.findings.append(finding)
     window.own = better
@@ -61,10 +64,10 @@ def _find_turns(window: Window, phase: int, better: Floats, account: Account) ->
     if not window.noise.is_real(gain, window.step_seconds, chances=COLUMNS, allowance=jitter + level - cost):
         return None
     slow = f"slow in {wording.phase_name(phase, window.table.ledgers[0])}"
-    last = window.table.ranks[_come_last(window, better, cost)].tolist()
-    what = f"{wording.ranks_are(last)} often {slow}" if len(last) == 1 else f"ranks take turns to be {slow}"
-    finding = _name_the_last(window, better, phase, cost, what)
-    finding.evidence = [f"{name_ranks(last)} came last in the last {len(window.steps)} measured steps"]
+    ranks = window.table.ranks[last := _come_last(window, better, cost)].tolist()
+    what = f"{wording.ranks_are(ranks)} often {slow}" if len(ranks) == 1 else f"ranks take turns to be {slow}"
+    finding = _name(window, last, phase, cost, what)
+    finding.evidence = [f"{name_ranks(ranks)} came last in the last {len(window.steps)} measured steps"]
     # The rank that is last in a step lacked a CPU for a few times as long as the average one.
     if 3 * (delay := float(np.median(window.delays))) > cost:
         account.remarks.append(wording.hidden_by_crowding(delay))
@@ -74,8 +77,8 @@ def _find_turns(window: Window, phase: int, better: Floats, account: Account) ->
     return None
 
 
-def _name_the_last(window: Window, better: Floats, phase: int, cost: float, what: str) -> SpeedFinding:
-    ranks, last = window.table.ranks, _come_last(window, better, cost)
+def _name(window: Window, last: Flags, phase: int, cost: float, what: str) -> SpeedFinding:
+    ranks = window.table.ranks
     summary = f"{what}, which costs {wording.a_step(cost, window.step_seconds)}"
     finding = wording.new_finding("straggler", ranks[last], phase, summary, cost)
     finding.rotating, finding.healthy_peer = bool(last.sum() > 1), next(iter(ranks[~last].tolist()), None)

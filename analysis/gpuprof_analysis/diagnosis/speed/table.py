@@ -64,6 +64,11 @@ class Table:
                 explained[peers] = _explained_by(self.work[peers].astype(float), computing, known)
         return explained
 
+    @functools.cached_property
+    def sampled_steps(self) -> list[set[int]]:
+        """For each rank, the slow steps in which it took a stack sample."""
+        return [{each.step for each in ledger.notes.sightings} for ledger in self.ledgers]
+
     def step_times(self, own: Floats) -> Floats:
         """How long each step takes if the ranks work for these times, and otherwise only wait."""
         return self.pipeline.step_times(own) if self.pipeline else np.asarray(own.sum(-1).max(0))
