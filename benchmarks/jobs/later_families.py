@@ -234,3 +234,46 @@ def delayed_reduction():
         pending[:] = [(dist.all_reduce(fresh, async_op=True), fresh)]
 
     train(model, work)
+
+
+def two_levels():
+    """Gradients are summed within each pair of ranks, then between the pairs' leaders, and handed back."""
+    model, loader = Block(), batches()
+    pair = [dist.new_group([first, first + 1]) for first in range(0, plan.ranks, 2)][plan.rank // 2]
+    leaders, leader = dist.new_group(list(range(0, plan.ranks, 2))), plan.rank - plan.rank % 2
+
+    def work():
+        model(next(loader)).sum().backward()
+        dist.reduce(gradient := model.up.weight.grad, leader, group=pair)
+        if plan.rank == leader:
+            dist.all_reduce(gradient, group=leaders)
+        dist.broadcast(gradient, leader, group=pair)
+
+    train(model, work)
+
+
+def sharpness_aware():
+    """DDP runs each batch twice: alone, to find the worst nearby weights, and then together, at those."""
+    model, loader = DistributedDataParallel(Block(0.5)), batches()
+
+    def work():
+        with model.no_sync():
+            model(batch := next(loader)).sum().backward()
+        weight = model.module.up.weight
+        weight.data.add_(nudge := 1e-3 * weight.grad.sign())
+        model.zero_grad()
+        model(batch).sum().backward()
+        weight.data.sub_(nudge)
+
+    train(model, work)
+
+
+def two_towers():
+    """Two models, each under a DDP of its own, share one loss and one optimizer."""
+    towers, loader = nn.ModuleList(DistributedDataParallel(Block(0.5)) for _ in range(2)), batches()
+
+    def work():
+        batch = next(loader)
+        (towers[0](batch) * towers[1](batch)).sum().backward()
+
+    train(towers, work)

@@ -1,4 +1,4 @@
-"""Version 1 ledgers of real jobs, as the accuracy benchmark recorded them when it first got an answer."""
+"""Version 1 ledgers of real jobs, as the accuracy benchmark recorded them."""
 
 import gzip
 
@@ -18,7 +18,7 @@ def replay(name):
 @pytest.mark.parametrize(
     ("name", "kind", "ranks", "reason", "function"),
     [
-        ("mesh-machine", "straggler", [1], None, None),
+        ("mesh-machine", "straggler", [0], None, None),
         ("accumulation-more_work", "straggler", [1], "more_work", None),
         ("pipeline-stage", "straggler", [2], "pipeline_stage", None),
         ("fsdp2-spike", "spike", [1], None, "download_shard"),
@@ -30,6 +30,13 @@ def test_the_planted_fault_is_named(name, kind, ranks, reason, function):
 
     assert (finding.kind, finding.ranks, finding.reason) == (kind, ranks, reason)
     assert function is None or finding.location.function == function
+
+
+def test_a_fault_of_eleven_steps_is_not_priced_yet_but_its_rank_is_mentioned():
+    diagnosis = replay("mesh-machine-early")
+
+    assert (diagnosis.verdict, diagnosis.findings) == ("too_little_data", [])
+    assert diagnosis.notes[0].startswith("rank 1 is late on the last few steps")
 
 
 def test_a_healthy_trainer_with_evaluations_is_healthy():

@@ -1,4 +1,4 @@
-"""Findings whose evidence is thin: losses that vary widely, and slow steps that nothing saw."""
+"""Findings whose evidence is thin: new faults, losses that vary widely, and slow steps that nothing saw."""
 
 import json
 import random
@@ -9,7 +9,7 @@ import pytest
 from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.schedule import next_sampled_step
 from gpuprof_protos.formats.ledger import ENTRY_RECORDS, ESTIMATED, Pause
-from gpuprof_protos.formats.vitals import INPUT, WAIT
+from gpuprof_protos.formats.vitals import INPUT, OTHER, WAIT
 from tests.support.simulated import diagnose, simulate
 
 
@@ -115,3 +115,57 @@ def test_a_rank_is_blamed_only_if_another_was_seen_to_wait_for_it(peer_was_sampl
 
     assert (finding.ranks, finding.cause) == (ranks, "input")
     assert finding.summary.endswith("on rank 1" if ranks else "on at least rank 1")
+
+
+@pytest.mark.parametrize("fault", [{"work": 160, "forward": 0.06}, {"work": 100, "input": 0.03}])
+def test_the_first_word_on_a_rank_that_is_late_in_every_step_has_its_whole_cost(fault):
+    def after(steps):
+        return diagnose(
+            simulate(
+                3,
+                200 + steps,
+                lambda rank, step: fault if rank == 1 and step > 200 else {"work": 100},
+                scale=2,
+            )
+        )
+
+    (first,) = next(filter(None, (after(steps).findings for steps in range(4, 60, 2))))
+
+    assert first.summary.startswith("rank 1 is slow")
+    assert first.seconds_per_step == pytest.approx(2 * (fault.get("forward") or fault["input"]), rel=0.15)
+
+
+def test_hiccups_in_a_job_that_has_just_slowed_are_no_spike():
+    def extra(_, step):
+        return {"other": 0.07 * (step > 300) + 0.05 * (step in (305, 320, 333))}
+
+    assert "spike" not in [each.kind for each in diagnose(simulate(2, 345, extra)).findings]
+
+
+def test_slow_steps_that_all_ranks_have_add_nothing_to_a_new_stragglers_cost():
+    def extra(rank, step):
+        return {"backward": 0.4 * (step % 5 == 0), "input": 0.09 * (rank == 0 and step > 300)}
+
+    (finding,) = diagnose(simulate(2, 390, extra)).findings
+
+    assert finding.seconds_per_step == pytest.approx(0.09, rel=0.05)
+
+
+def test_a_delay_just_before_an_evaluation_is_not_part_of_it():
+    def extra(rank, step):
+        evaluation = {"other": 2, "pause": Pause.EVALUATION} if step == 101 else {}
+        return evaluation | {"input": 2 * (rank == 1 and step in (100, 120, 140))}
+
+    assert [each.slow_steps for each in diagnose(simulate(2, 145, extra)).findings] == [[100, 120, 140]]
+
+
+def test_a_server_that_slows_gets_its_function_although_it_has_no_optimizer():
+    (report,) = simulate(
+        1, 400, lambda _, step: {"forward": 0.08 * (step > 250)}, vitals=lambda _: {"work": ""}
+    )
+    notes = {"locations": ["log (/job/serve.py:7)"], "sightings": [[0, 0, OTHER, 8]], "sampled_seconds": 20}
+    report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | notes).encode()
+
+    (finding,) = diagnose([report]).findings
+
+    assert (finding.kind, finding.location.function) == ("slowdown", "log")

@@ -15,7 +15,7 @@ from gpuprof_analysis.diagnosis.speed import (
     waste,
 )
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
-from gpuprof_analysis.diagnosis.speed.noise import Noise, costs_enough
+from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_analysis.diagnosis.speed.window import Window
@@ -26,8 +26,6 @@ from gpuprof_protos.text.ranks import name_ranks
 # The window is the longer of these. A steady fault is named when it fills four fifths of that, which with
 # the heartbeat's delay is within 15 s or 20 steps.
 WINDOW_SECONDS, WINDOW_STEPS = 10.0, 16
-# Two for each block of the test for noise.
-FEWEST_STEPS = 10
 # On a shared machine a lack of CPUs comes and goes, so it is a finding only once it has lasted.
 _PASSING_SECONDS = 60.0
 
@@ -165,7 +163,11 @@ def _compare_with_past(
             if finding.phase in (doubted.phase, "wait") and not finding.ranks
             else finding
         )
-    if finding is None or (finding.cause == "cpu" and rise.lasted_seconds < _PASSING_SECONDS):
+    # Comparing a rank with its peers says more than its past does, so that is waited for.
+    is_pending = (
+        finding and finding.ranks and any(each.endswith(late_ranks.TOO_NEW) for each in account.unseen)
+    )
+    if finding is None or ((finding.cause == "cpu" or is_pending) and rise.lasted_seconds < _PASSING_SECONDS):
         account.unseen.append(f"{rise}; it is too soon to say why, so try again within a minute")
         return
     for same in [

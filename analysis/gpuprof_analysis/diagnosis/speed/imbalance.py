@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
+from gpuprof_analysis.diagnosis.speed.late_ranks import TOO_NEW
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Account, Flags, Floats, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import FORWARD, WAIT
 from gpuprof_protos.text.ranks import name_ranks
 
 UNPRICED = "the ranks' batches differ in size, but too few steps show what that costs"
+# Equal batches lose no more than this, which is the error of the arithmetic.
+_ROUNDING_SECONDS = 1e-5
 
 
 def find_imbalance(window: Window, account: Account) -> SpeedFinding | None:
@@ -31,11 +34,13 @@ def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
     cost = min(float(window.noise.level(gain)), window.waiting(np.arange(len(better))))
     if not noise.costs_enough(cost, window.step_seconds):
         return None
-    last = _come_last(window, better, cost)
+    if _is_a_new_straggler(window, last := _come_last(window, better, cost), gain, account):
+        return None
     # The loss differs so much from step to step that it takes all the steps since it began to know it well.
     if not (window.noise.one_look or account.findings):
         wide = window.widened()
         gain = noise.since_change(wide.gain(_with_equal_work(wide)))
+        gain = gain[int((np.abs(gain) > _ROUNDING_SECONDS).argmax()) :]
         # Ranks that can run a step ahead of each other lose less, and never more than they wait on average.
         cost = min(float(gain.mean()), float(wide.times[:, -len(gain) :, WAIT].mean()))
         if not noise.costs_enough(cost, window.step_seconds):
@@ -47,7 +52,8 @@ def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
         f"a step's largest batch is {ratio:.2g} times the mean, and time follows size",
         "give the ranks batches of similar size in each step, as by sorting or packing samples",
     ]
-    if not window.noise.is_real(gain, window.step_seconds):
+    is_brief = len(gain) < noise.FEWEST_STEPS and not window.noise.one_look
+    if is_brief or not window.noise.is_real(gain, window.step_seconds):
         account.unseen.append(UNPRICED)
         return finding
     account.findings.append(finding)
@@ -65,6 +71,8 @@ def _find_turns(window: Window, phase: int, better: Floats, account: Account) ->
         return None
     slow = f"slow in {wording.phase_name(phase, window.table.ledgers[0])}"
     ranks = window.table.ranks[last := _come_last(window, better, cost)].tolist()
+    if _is_a_new_straggler(window, last, gain, account):
+        return None
     what = f"{wording.ranks_are(ranks)} often {slow}" if len(ranks) == 1 else f"ranks take turns to be {slow}"
     finding = _name(window, last, phase, cost, what)
     finding.evidence = [f"{name_ranks(ranks)} came last in the last {len(window.steps)} measured steps"]
@@ -75,6 +83,15 @@ def _find_turns(window: Window, phase: int, better: Floats, account: Account) ->
     account.findings.append(finding)
     window.own = better
     return None
+
+
+def _is_a_new_straggler(window: Window, last: Flags, gain: Floats, account: Account) -> bool:
+    """Whether one rank has just become late in every step. Until that fills the window, it looks uneven."""
+    if window.noise.one_look or last.sum() != 1 or not noise.is_new(gain):
+        return False
+    if (note := f"{wording.ranks_are(window.table.ranks[last].tolist())} {TOO_NEW}") not in account.unseen:
+        account.unseen.append(note)
+    return True
 
 
 def _name(window: Window, last: Flags, phase: int, cost: float, what: str) -> SpeedFinding:

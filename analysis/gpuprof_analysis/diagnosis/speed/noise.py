@@ -16,6 +16,7 @@ _CHANCE_OF_FALSE_ALARM, _CHANCE_IN_ONE_LOOK = 0.001, 0.01
 # A disturbance lasts for many steps, so noise is also judged among this many runs of steps. A fault then
 # passes once it fills four of the five.
 _BLOCKS = 5
+FEWEST_STEPS = 2 * _BLOCKS
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class Noise:
 
 def since_change(series: Floats) -> Floats:
     """The steps since the last clear change in their level."""
-    while (count := len(series)) > 2 * _BLOCKS and (spread := float(series.std())):
+    while (count := len(series)) > FEWEST_STEPS and (spread := float(series.std())):
         before = np.arange(1, count)
         sums = np.cumsum(series - series.mean())[:-1]
         scores = np.abs(sums) / np.sqrt(before * (count - before) / count) / spread
-        scores[-2 * _BLOCKS :] = 0  # So few steps would say less than a longer run with a change in it.
+        scores[-FEWEST_STEPS:] = 0  # So few steps would say less than a longer run with a change in it.
         if scores.max() < statistics.NormalDist().inv_cdf(1 - _CHANCE_IN_ONE_LOOK / count):
             break
         series = series[int(scores.argmax()) + 1 :]
@@ -72,6 +73,12 @@ def since_change(series: Floats) -> Floats:
 def has_begun(series: Floats, step_seconds: float) -> Flags:
     """Whether every one of the newest steps lost enough, so that a finding may be on its way."""
     return np.asarray(costs_enough(np.array_split(series, _BLOCKS, -1)[-1] / 2, step_seconds).all(-1))
+
+
+def is_new(series: Floats) -> bool:
+    """Whether the loss has begun within these steps: the newest all have it, and none of the oldest."""
+    oldest, *_, newest = np.array_split(series, _BLOCKS)
+    return bool(max(oldest.max(), 0) < newest.min() / 2)
 
 
 def costs_enough(seconds: Floats | float, step_seconds: float) -> Flags:

@@ -18,6 +18,8 @@ from gpuprof_protos.text.frames import Location
 _LONGEST_RUN = 4
 # More frequent ones are part of the usual step, and are compared rank by rank there.
 _RAREST_SHARE = 0.25
+# Enough that a median of them is not moved by a few hiccups.
+_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,16 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     runs = [run for run in _runs(table.steps, is_slow) if len(run) <= _LONGEST_RUN]
     if sum(table.shared[run].any() for run in runs) > _RAREST_SHARE * np.ptp(table.steps[table.shared]):
         runs = [run for run in runs if paused[run].any()]
+    usual_near = {run[0]: _usual_near(table, run, is_slow) for run in runs}
+    # Once a job has slowed, a hiccup is enough to take a step to twice its old time.
+    runs = [run for run in runs if paused[run].any() or _stands_out(table, run, usual_near[run[0]])]
     left_out = np.zeros_like(is_slow)
     left_out[flat(runs)] = True
     # The newest may be the start of a change, and one that some ranks have forgotten would blame the others.
     ended = (run for run in runs if table.steps[run[-1]] < table.steps[-1])
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
-    return [loss for run in known for loss in _losses(table, run, is_slow)], left_out
+    parts = ((part, usual_near[run[0]]) for run in known for part in _apart_from_pause(table, run, paused))
+    return [loss for run, near in parts for loss in _losses(table, run, near, is_slow)], left_out
 
 
 def _runs(steps: Ints, is_slow: Flags) -> list[list[int]]:
@@ -70,8 +76,29 @@ def _runs(steps: Ints, is_slow: Flags) -> list[list[int]]:
     return [run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if len(run)]
 
 
-def _losses(table: Table, run: list[int], is_slow: Flags) -> Iterator[Loss]:
-    excess = (table.times[:, run] - table.usual[:, None]).sum(1)
+def _usual_near(table: Table, run: list[int], is_slow: Flags) -> Floats:
+    """Each rank's phases in the usual steps before or after these, whichever took longer."""
+    usual = np.flatnonzero(table.shared & ~is_slow)
+    split = int(np.searchsorted(usual, run[0]))
+    sides = usual[max(0, split - _NEIGHBOURS) : split], usual[split : split + _NEIGHBOURS]
+    # A slow step from long ago has no neighbours left, and the oldest steps stand for them.
+    medians = [np.median(table.times[:, side], axis=1) for side in sides if len(side) > _NEIGHBOURS // 2]
+    return max(medians, key=lambda phases: float(phases.sum()), default=table.usual)
+
+
+def _stands_out(table: Table, run: list[int], usual: Floats) -> bool:
+    return bool((table.times[:, run].sum(-1) > SLOW_FACTOR * usual.sum(-1, keepdims=True)).any())
+
+
+def _apart_from_pause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
+    """A pause does not explain a rank's own delay in the steps before it."""
+    before, rest = run[: (first := int(paused[run].argmax()))], run[first:]
+    own = ((table.times[:, before] - table.usual[:, None]) * table.visible).sum((1, 2))
+    return [before, rest] if (own > table.usual_wall).any() else [run]
+
+
+def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags) -> Iterator[Loss]:
+    excess = (table.times[:, run] - usual[:, None]).sum(1)
     own = excess * table.visible
     lost, by_rank, step = float(excess.sum(1).max()), own.sum(1), int(table.steps[run[0]])
     pause = Pause(min(int(table.pauses[:, run].max()), max(Pause)))
@@ -95,7 +122,7 @@ def _losses(table: Table, run: list[int], is_slow: Flags) -> Iterator[Loss]:
             step, seconds, phase, tuple(rows), location, waited=waited, unsampled=unsampled, is_sure=is_sure
         )
 
-    usual_step = float(np.median(table.usual_wall))
+    usual_step = float(np.median(usual.sum(-1)))
     if caused > usual_step / 2:
         rows = np.flatnonzero(by_rank > shared + caused / 2).tolist()
         found = loss(caused, worst, own[worst] - np.median(np.delete(own, rows, 0), axis=0), rows)

@@ -97,7 +97,8 @@ def explain(rise: Rise, ledgers: Sequence[Ledger], subject: str) -> SpeedFinding
     if (delay := float(after[-1] - before[-1])) > rise.cost / (4 if phase == WAIT else 2):
         finding.cause = "cpu"
         finding.evidence.insert(0, f"ranks spend {format_seconds(delay)} more a step waiting for a CPU")
-    elif phase in (INPUT, OTHER) or (phase == FORWARD and not ledgers[0].marks_forward):
+    # Where the forward pass has no mark, as in a server, it also holds all the code outside the model.
+    elif phase in (INPUT, OTHER) or (phase == FORWARD and not (ledgers[0].marks_forward and after[OTHER])):
         seen_in, notes = INPUT if phase == INPUT else OTHER, ledgers[0].notes
         lines = wording.lines_seen(ledgers[0], seen_in, exactly=True)
         wording.point_at(finding, lines, notes.sampled_seconds * rise.cost / rise.after / 3)
