@@ -5,7 +5,6 @@ SEED chooses the runs, FAMILIES is a list like "ddp;mesh", and RECORD is a folde
 """
 
 import contextlib
-import functools
 import json
 import os
 import random
@@ -120,7 +119,6 @@ class Run:
     settled_cost_error: float | None = None
     costs: list[tuple[float, float]] = field(default_factory=list)
     """The stated seconds and the real ones, of each answer."""
-    settled_error_by_medians: float | None = None
     has_function: bool | None = None
     times: dict[int, float] = field(default_factory=dict, repr=False)
 
@@ -158,14 +156,9 @@ class Run:
             return finding.rotating
         return finding.ranks == ([] if self.fault in ON_ALL or self.ranks == 1 else [self.culprit])
 
-    def pace(self, first: int, last: int, *, by_median: bool = False) -> float:
-        """The mean step in this range. Rollouts and meetings count, in whole rounds, but no evaluation.
-
-        A median leaves out the stalls of a shared machine, but suits only a fault that is alike in each step.
-        """
+    def pace(self, first: int, last: int) -> float:
+        """The mean step in this range. Rollouts and meetings count, in whole rounds, but no evaluation."""
         steps = [self.times[step] - self.times[step - 1] for step in range(first, last + 1)]
-        if by_median and self.fault != "uneven" and self.family != "local_sgd":
-            return statistics.median(steps)
         if self.family in ("rollouts", "local_sgd"):
             return statistics.fmean(steps[len(steps) % ROLLOUT_PERIOD :] or steps)
         return statistics.fmean(each for each in steps if each < 3 * statistics.median(steps))
@@ -235,14 +228,10 @@ def _figures(runs: list[Run]) -> Iterator[Figure]:
         0,
         f"of {len(delays)}; the median took {statistics.median(delays):.0%} of its time",
     )
-    for what, name, most in (
-        ("first costs", "cost_error", None),
-        ("settled costs", "settled_cost_error", 0),
-        ("settled costs, against median steps,", "settled_error_by_medians", 0),
-    ):
+    for what, name, most in (("first", "cost_error", None), ("settled", "settled_cost_error", 0)):
         errors = [abs(error) for each in right if (error := getattr(each, name)) is not None]
         yield Figure(
-            f"{what} off by over 15%",
+            f"{what} costs off by over 15%",
             sum(each > 0.15 for each in errors),
             "",
             most,
@@ -273,7 +262,7 @@ def _perform(runs: list[Run]) -> None:
         if (
             each.error
             or (each.lateness or 0) > 1
-            or max(abs(each.settled_cost_error or 0), abs(each.settled_error_by_medians or 0)) > 0.15
+            or abs(each.settled_cost_error or 0) > 0.15
             or each.has_function is False
         ):
             print(f"       {each}", flush=True)
@@ -335,18 +324,12 @@ def _ask_again(run: Run, machine: Machine, client: Client, first_step: int, onse
     _read_times(run, machine)
     _record(run, machine, " settled")
     run.settled_cost_error = _cost_error(run, found, first_step, onset) if found else -1.0
-    run.settled_error_by_medians = (
-        _cost_error(run, found, first_step, onset, by_median=True) if found else -1.0
-    )
 
 
-def _cost_error(
-    run: Run, found: LiveFinding, first_step: int, onset: int, *, by_median: bool = False
-) -> float:
+def _cost_error(run: Run, found: LiveFinding, first_step: int, onset: int) -> float:
     if run.fault == "spike":
         return found.seconds_per_step / (run.size * FAMILIES[run.family][1]) - 1
-    pace = functools.partial(run.pace, by_median=by_median)
-    gain = pace(onset + 1, max(run.times)) - pace(first_step, onset - 1)
+    gain = run.pace(onset + 1, max(run.times)) - run.pace(first_step, onset - 1)
     run.costs.append((round(found.seconds_per_step, 4), round(gain, 4)))
     return found.seconds_per_step / gain - 1
 

@@ -142,6 +142,20 @@ def test_a_change_of_pace_is_followed_closely_until_it_is_the_usual_pace(steady,
     assert sum(published for published, _ in beats[-10:]) == 2
 
 
+def test_a_change_of_pace_drops_the_samples_from_before_it_and_keeps_those_since(new):
+    def train(seconds, steps):
+        for _ in range(steps):
+            for _ in range(2):
+                new.now += seconds / 2
+                new.publisher.sample(0.0)
+            new.steps.boundary()
+            new.publisher.beat()
+        return new.publisher.latest.notes.samples
+
+    assert train(0.3, 80) == 100
+    assert train(0.5, 18) == pytest.approx(2 * 18, abs=2)
+
+
 def test_a_pause_is_watched_on_every_heartbeat_until_it_ends(steady):
     assert [steady.publishes_after([], idle=1.1) for _ in range(5)] == [False, True, True, True, True]
     assert steady.publisher.latest.vitals.stall

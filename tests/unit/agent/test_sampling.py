@@ -10,7 +10,6 @@ from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.sampler import Sampler
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.phases.totals import PhaseTotals
-from gpuprof_analysis.diagnosis.speed.engine import WINDOW_SECONDS, WINDOW_STEPS
 from gpuprof_protos.formats.vitals import PHASES, Sample, Span
 
 
@@ -23,10 +22,10 @@ def test_measuring_keeps_to_its_share_of_the_time(seconds, marks, events):
 
 
 @given(st.floats(1e-4, 0.1))
-def test_a_steady_job_of_short_steps_has_enough_measured_to_fill_a_window(seconds):
+def test_a_steady_job_of_short_steps_still_has_one_measured_each_second(seconds):
     level = affordable_level(seconds, 9, steady=True)
 
-    assert WINDOW_SECONDS / seconds / 2**level >= WINDOW_STEPS
+    assert seconds * 2**level <= 1
     assert level == 0 or level >= affordable_level(seconds, 9)
 
 

@@ -18,7 +18,7 @@ def replay(name):
 @pytest.mark.parametrize(
     ("name", "kind", "ranks", "reason", "function"),
     [
-        ("mesh-machine", "straggler", [0], None, None),
+        ("mesh-machine", "straggler", [0], "slower_machine", None),
         ("accumulation-more_work", "straggler", [1], "more_work", None),
         ("pipeline-stage", "straggler", [2], "pipeline_stage", None),
         ("fsdp2-spike", "spike", [1], None, "download_shard"),

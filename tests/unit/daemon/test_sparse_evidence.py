@@ -39,7 +39,7 @@ def test_a_job_whose_batches_have_just_become_uneven_is_never_called_healthy():
     assert "healthy" not in {with_uneven_batches(seed, 20)[0].verdict for seed in range(30)}
 
 
-MEASURED = [next_sampled_step(after, 4) for after in (1100, 1150)]
+MEASURED = [next_sampled_step(after, 5) for after in (1060, 1110)]
 UNMEASURED = [
     next(step for step in range(after, after + 9) if next_sampled_step(step - 1, 3) != step)
     for after in (950, 1000, 1050)

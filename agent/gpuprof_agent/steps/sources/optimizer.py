@@ -73,7 +73,8 @@ def _post_hook(optimizer: object, args: object, kwargs: object) -> None:
 
 @torch_private.hidden_from_dynamo
 def _before_step(optimizer: object, inlined_steps: int) -> None:
-    probes.before_optimizer(optimizer)
+    if probes.timeline or not model.parameters:
+        probes.before_optimizer(optimizer)
 
 
 @torch_private.hidden_from_dynamo

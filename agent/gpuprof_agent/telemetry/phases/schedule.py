@@ -4,11 +4,11 @@ import math
 
 # Half of what everything that is always on may cost. The heartbeat and stack samples have the rest.
 _SHARE_OF_TIME = 0.0015
-# Steps that are not measured cost something too. The lower share still fills diagnosis's window in time.
-_SHARE_WHILE_STEADY, _SHARE_IN_A_CLOSE_LOOK = 0.001, 0.002
+# The lowest share still measures a step a second, which diagnosis needs.
+_LOWEST_SHARE, _SHARE_IN_A_CLOSE_LOOK = 0.0007, 0.002
 # What the `phases` benchmark measures. An event's is an estimate.
 _SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 110e-6, 4e-6, 10e-6
-_SECONDS_TO_SWAP_PROBES = 150e-6
+_SECONDS_TO_SWAP_PROBES, _SECONDS_UNMEASURED = 150e-6, 25e-6
 _HIGHEST_LEVEL = 24
 
 
@@ -19,7 +19,9 @@ def affordable_level(
     cost = _SECONDS_A_STEP + marks * _SECONDS_A_MARK + events * _SECONDS_AN_EVENT
     if cost <= _SHARE_OF_TIME * mean_step_seconds:  # The probes then stay in place.
         return 0
-    budget = (_SHARE_WHILE_STEADY if steady else _SHARE_IN_A_CLOSE_LOOK) * max(mean_step_seconds, 1e-9)
+    seconds = max(mean_step_seconds, 1e-9)
+    left = max(_SHARE_OF_TIME * seconds - _SECONDS_UNMEASURED, _LOWEST_SHARE * seconds)
+    budget = left if steady else _SHARE_IN_A_CLOSE_LOOK * seconds
     return min(math.ceil(math.log2((cost + _SECONDS_TO_SWAP_PROBES) / budget)), _HIGHEST_LEVEL)
 
 

@@ -21,8 +21,9 @@ from gpuprof_protos.formats.vitals import FORWARD, GC, OPTIMIZER, OTHER, WAIT
 
 # A function that takes a tenth of the time is then seen ten times.
 _MOST_SAMPLES = 100
-# After a change of pace, older samples speak of another job. The change takes about this many to notice.
-_CHANGE_OF_PACE, _SAMPLES_KEPT = 0.15, 15
+# After a change of pace, older samples speak of another job. Noticing the change takes about this many,
+# or this many steps if those are long.
+_CHANGE_OF_PACE, _SAMPLES_KEPT, _STEPS_KEPT = 0.15, 15, 16
 _MOST_LINES = 12
 _LINES_OF_A_SLOW_STEP = 3
 # The ledger takes a step's lines as soon as its GPU has run it.
@@ -97,7 +98,10 @@ class Functions(Signal):
         self._typical_seconds = draft.typical_seconds
         if abs(draft.typical_seconds - self._sampled_pace) > _CHANGE_OF_PACE * self._sampled_pace:
             self._sampled_pace = draft.typical_seconds
-            self._recent = deque(list(self._recent)[-_SAMPLES_KEPT:], _MOST_SAMPLES)
+            while (
+                len(self._recent) > _SAMPLES_KEPT and self._recent[0][0] <= self._steps.number - _STEPS_KEPT
+            ):
+                self._recent.popleft()
         recent = [sample for _, sample in self._recent]
         draft.notes.sampled_seconds, draft.notes.samples = sum(each.seconds for each in recent), len(recent)
         draft.add_sightings(0, _busiest(recent, _MOST_LINES))
