@@ -42,7 +42,7 @@ saves: deque[float] = deque(maxlen=64)
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _replacements: list[Replacement] = []
-_are_in = _has_group_probes = False
+_are_in = False
 _model_inputs_count = False
 """DDP's latest inputs held tensors, so the loader's batches need not be counted."""
 
@@ -94,12 +94,10 @@ def _add_probes(**wraps: Callable[[Wrapped], Wrapped]) -> None:
 
 
 def begin(sampled: Timeline) -> None:
-    global timeline, _has_group_probes
+    global timeline
     timeline = sampled
     if in_group:
-        if not _has_group_probes:
-            _has_group_probes = True
-            _add_probes(functional_wait=_around_functional_wait, send=_around_send, receive=_around_receive)
+        _add_probes(functional_wait=_around_functional_wait, send=_around_send, receive=_around_receive)
         if sampled.stream is not None:  # On the CPU such a call only queues, and the wait is seen anyway.
             _add_probes(collective=_around_collective)
     if not _are_in:

@@ -53,8 +53,7 @@ class Ledger(Signal):
         """Whether steps were slow by more than a hiccup, which can wait for the next page."""
         if probes.installed:
             self._note_delays(typical_seconds)
-        lost = sum([delay.seconds - typical_seconds for delay in self._delays]) if self._delays else 0.0
-        if lost >= LEAST_DELAY_SECONDS:
+        if sum(delay.seconds - typical_seconds for delay in self._delays) >= LEAST_DELAY_SECONDS:
             self._pages_owed = _PAGES_FOR_A_DELAY
         self._pages_owed -= 1
         return self._pages_owed >= 0

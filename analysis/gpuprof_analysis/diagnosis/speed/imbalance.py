@@ -23,14 +23,14 @@ def find_imbalance(window: Window, account: Account) -> SpeedFinding | None:
         return None
     gains = [float(window.noise.level(window.gain(better))) for _, better in ways]
     # Uneven work also shows as a late phase. Moving it gains at least half of what removing it would.
-    if window.for_work.any() and window.noise.level(window.gain(_with_equal_work(window))) >= max(gains) / 3:
-        return _find_uneven_work(window, account)
+    if window.for_work.any():
+        better = _with_equal_work(window)
+        if window.noise.level(gain := window.gain(better)) >= max(gains) / 3:
+            return _find_uneven_work(window, better, gain, account)
     return _find_turns(window, *ways[int(np.argmax(gains))], account)
 
 
-def _find_uneven_work(window: Window, account: Account) -> SpeedFinding | None:
-    better = _with_equal_work(window)
-    gain = window.gain(better)
+def _find_uneven_work(window: Window, better: Floats, gain: Floats, account: Account) -> SpeedFinding | None:
     cost = min(float(window.noise.level(gain)), window.waiting(np.arange(len(better))))
     if not noise.costs_enough(cost, window.step_seconds):
         return None
