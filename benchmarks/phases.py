@@ -16,16 +16,17 @@ from benchmarks.timing import run_timed
 from gpuprof_protos.grouping import group_by
 from tests.support.machine import BIN, Machine
 
-STEP_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 2.0)
+# Steps of 0.15 s are the shortest that are all measured, and those of 0.3 s get more samples too.
+KINDS = ("0.02", "0.05", "0.1", "0.15", "0.3", "2", "0.02,restless", "0.15,restless")
 BLOCKS, BLOCK_SECONDS = 8, 6
 
 
 def run(machine: Machine) -> Iterator[Figure]:
-    jobs = machine.launch(JOBS / "phased.py", *STEP_SECONDS)
+    jobs = machine.launch(JOBS / "phased.py", *KINDS)
     assert jobs.popen.wait() == 0, jobs.stderr
-    by_length = group_by(map(json.loads, jobs.stdout.splitlines()), lambda line: line[0])
-    for seconds, lines in sorted(by_length.items()):
-        (_, first), (_, second) = lines
+    by_kind = group_by(map(json.loads, jobs.stdout.splitlines()), lambda line: line[0])
+    for kind in KINDS:
+        (_, first), (_, second) = by_kind[kind]
         shares = {
             name: list(map(statistics.fmean, zip(first[name], second[name], strict=True))) for name in first
         }
@@ -36,7 +37,8 @@ def run(machine: Machine) -> Iterator[Figure]:
             f"{mean['in_steps'] + mean['new']:.3%} while it is new"
         )
         total = mean["in_steps"] + mean["steady"]
-        yield Figure(f"always on, {seconds:g} s steps", 100 * total, "%", 0.3, parts)
+        seconds, _, manner = kind.partition(",")
+        yield Figure(f"always on, {manner or 'steady'} steps of {seconds} s", 100 * total, "%", 0.3, parts)
     yield _lost_to_agents_thread()
 
 

@@ -60,8 +60,10 @@ class Agent:
         self._window = Window(self.steps, self.slot, self._make_recorder)
         self._scheduler: Scheduler | None = None
         socket_path = places.agent_socket(self._runtime_dir, token)
-        self._server = AgentServer(AgentService(self), socket_path, self.heartbeat, self._publisher)
-        self._server.quick_beats = _QUICK_BEATS_AFTER_ATTACH * attached
+        self._server = AgentServer(
+            AgentService(self), socket_path, self.heartbeat, self._publisher, self._put_back_files
+        )
+        self._server.pulse.quick_beats = _QUICK_BEATS_AFTER_ATTACH * attached
         self.identify(job_name)
 
     def start(self) -> None:
@@ -107,14 +109,11 @@ class Agent:
         return stacks.all_threads_as_json(self._chores.thread)
 
     def publish(self) -> None:
-        """Bring the page's file up to date, and put back what has been deleted."""
-        with contextlib.suppress(OSError):
+        """Bring the page's file up to date."""
+        try:
             self._page.copy_to_file()
-            if self._server.is_reachable():
-                return
-        with contextlib.suppress(OSError, GpuprofError):  # The next heartbeat tries again.
-            places.check_runtime_dir(self._runtime_dir, create=True)
-            self._create_socket_and_page()
+        except OSError:
+            self._server.hurry_upkeep()
 
     def turn_off(self) -> None:
         """Stop serving, and fail any capture. The page stays, to tell users why."""
@@ -162,6 +161,12 @@ class Agent:
         self._publisher.note_window(status)
         self._page.write_window(status)
 
+    def _put_back_files(self) -> None:
+        if not (self._page.has_file() and self._server.is_reachable()):
+            with contextlib.suppress(OSError, GpuprofError):  # The next upkeep tries again.
+                places.check_runtime_dir(self._runtime_dir, create=True)
+                self._create_socket_and_page()
+
     def _create_socket_and_page(self) -> None:
         self._server.listen()
         self._page.create_file()
@@ -169,7 +174,8 @@ class Agent:
     def heartbeat(self) -> None:
         if failure.off_reason:
             return
-        self.slot.expire()
+        if self.slot.claim:
+            self.slot.expire()
         self._window.pause_if_called_off()
         self._publisher.beat()
         self.publish()

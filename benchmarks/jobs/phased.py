@@ -1,9 +1,11 @@
 """DDP jobs of two ranks, one for each length of step, that measure what their agents cost them.
 
-Sleeps stand for a device's work. Each rank prints the shares of its time as a line of JSON.
+Sleeps stand for a device's work. Each rank prints the shares of its time as a line of JSON. An argument such
+as `0.1,restless` asks for a job whose pace never settles.
 """
 
 import gc
+import itertools
 import json
 import os
 import random
@@ -26,6 +28,9 @@ RANKS = 2
 STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS = 4, 12, 12
 BLOCKS, BLOCK_SECONDS = 6, 6
 TURN_SECONDS, PAIRED_SECONDS = 0.4, 120
+# A restless job has saved up for another close look after this long, so it is measured for whole rounds.
+ROUND_SECONDS = 225
+PACES, STEPS_AT_A_PACE, SECONDS_AT_A_PACE = (0.8, 1.2), 8, 4
 # Putting the agent in or taking it out slows the next steps.
 STEPS_AFTER_A_SWITCH = 2
 
@@ -50,8 +55,10 @@ class Device(torch.autograd.Function):
 
 
 class Rank:
-    def __init__(self, step_seconds: float) -> None:
+    def __init__(self, step_seconds: float, paces: tuple[float, ...]) -> None:
         self._seconds, self._agent = step_seconds, lifecycle.agent
+        run = max(STEPS_AT_A_PACE, round(SECONDS_AT_A_PACE / step_seconds))
+        self._lengths = itertools.cycle([pace * step_seconds for pace in paces for _ in range(run)])
         self._model = nn.parallel.DistributedDataParallel(nn.Linear(32, 32))
         self._optimizer = torch.optim.SGD(self._model.parameters(), lr=0)
         self._batches = iter(DataLoader(Batches(), batch_size=None))
@@ -61,7 +68,7 @@ class Rank:
         began = time.thread_time()
         self._optimizer.zero_grad()
         inputs, targets = next(self._batches)
-        (Device.apply(self._model(inputs), self._seconds) - targets).sum().backward()
+        (Device.apply(self._model(inputs), next(self._lengths)) - targets).sum().backward()
         self._optimizer.step()
         return time.thread_time() - began
 
@@ -75,12 +82,17 @@ class Rank:
     def measured_share(self) -> float:
         return 2.0 ** -self._agent._publisher._signals["phases"]._sampler._level
 
-    def added_to_steps(self) -> list[float]:
+    def spend_savings(self) -> None:
+        """As the first minutes of a restless job do."""
+        while self._agent._publisher._attention._allowance.take(1, urgent=True):
+            pass
+
+    def added_to_steps(self, seconds: float) -> list[float]:
         """What the agent adds to the training thread, from neighbouring runs of steps with and without it."""
         length = max(round(TURN_SECONDS / self._seconds), 4) + STEPS_AFTER_A_SWITCH
         turns = {True: self._with_agent, False: self._without_agent}
         added, choices = [], random.Random(0)
-        for _ in range(round(PAIRED_SECONDS / (2 * length * self._seconds))):
+        for _ in range(round(seconds / (2 * length * self._seconds))):
             # The ranks take opposite turns, so that a change in the machine's speed cancels in their mean.
             first = (choices.random() < 0.5) == bool(distributed.get_rank())
             times = {on: turns[on](length)[STEPS_AFTER_A_SWITCH:] for on in (first, not first)}
@@ -117,20 +129,25 @@ def _agent_seconds() -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in others) / 1e9
 
 
-def measure(step_seconds: float, number: int) -> None:
+def measure(job: str, number: int) -> None:
+    step_seconds, _, is_restless = job.partition(",")
     os.environ.update(RANK=str(number), WORLD_SIZE=str(RANKS))
-    store = f"file://{Path.cwd()}/store-{step_seconds}"
+    store = f"file://{Path.cwd()}/store-{job}"
     distributed.init_process_group("gloo", store, rank=number, world_size=RANKS)
-    rank = Rank(step_seconds)
+    rank = Rank(float(step_seconds), PACES if is_restless else (1.0,))
     _, new, _ = map(rank.agents_share, (STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS))
-    steady = [rank.agents_share(BLOCK_SECONDS) for _ in range(BLOCKS)]
+    if is_restless:
+        rank.spend_savings()
+    block = ROUND_SECONDS * 1.1 / BLOCKS if is_restless else BLOCK_SECONDS
+    steady = [rank.agents_share(block) for _ in range(BLOCKS)]
     shares = {"new": [new], "steady": steady, "measured": [rank.measured_share()]}
-    line = json.dumps([step_seconds, shares | {"in_steps": rank.added_to_steps()}])
+    in_steps = rank.added_to_steps(ROUND_SECONDS if is_restless else PAIRED_SECONDS)
+    line = json.dumps([job, shares | {"in_steps": in_steps}])
     os.write(1, f"{line}\n".encode())
 
 
 gc.freeze()
-ranks = [(float(seconds), number) for seconds in sys.argv[1:] for number in range(RANKS)]
+ranks = [(job, number) for job in sys.argv[1:] for number in range(RANKS)]
 for place in ranks:
     if os.fork() == 0:
         measure(*place)

@@ -13,7 +13,7 @@ from gpuprof_agent.runtime import out_of_memory
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry import latest_notes
 from gpuprof_agent.telemetry.page_writer import PageWriter
-from gpuprof_protos.formats import history, history_files
+from gpuprof_protos.formats import history, history_files, page
 from gpuprof_protos.formats.fate import Leaving
 from gpuprof_protos.formats.page import Draft
 from gpuprof_protos.formats.vitals import PHASES
@@ -25,8 +25,8 @@ _BEATS_BETWEEN_OOM_COUNTS = 10
 
 
 class BlackBox:
-    def __init__(self, steps: Steps, page: PageWriter, token: str) -> None:
-        self._steps, self._page = steps, page
+    def __init__(self, steps: Steps, writer: PageWriter, token: str) -> None:
+        self._steps, self._page = steps, writer
         self._data_dir = places.data_dir()
         self._path = history_files.folder_in(self._data_dir) / f"{token}{history_files.SUFFIX}"
         self._oom_counter = cgroups.oom_kill_counter()
@@ -96,17 +96,17 @@ class BlackBox:
         return file
 
     def _record(self, file: HistoryFile, draft: Draft) -> None:
-        now, monotonic, page = time.time(), time.monotonic(), self._page.contents()
+        now, monotonic, revision = time.time(), time.monotonic(), self._page.revision
+        contents = self._page.contents(only_counters=file.holds_page(revision))
         if self._beats % _BEATS_BETWEEN_OOM_COUNTS == 0:
             self._oom_kills = self._count_oom_kills()
         self._beats += 1
         file.add(self._new_steps(now - monotonic), self._reading(draft, now), monotonic)
         glimpses = [(at + now - monotonic, step, frame) for at, step, frame in latest_notes.glimpses]
         heard = self._departure.listen() if self._departure else []
-        checksum = history.page_checksum(page)
-        file.write_beat(
-            history.Beat(now, len(page), checksum, file.full_blocks, glimpses, heard, self._oom_kills), page
-        )
+        checksum = history.page_checksum(contents)
+        beat = history.Beat(now, page.SIZE, checksum, file.full_blocks, glimpses, heard, self._oom_kills)
+        file.write_beat(beat, contents, revision)
 
     def _new_steps(self, wall_offset: float) -> bytes:
         steps = self._steps

@@ -6,6 +6,7 @@ import math
 import os
 from pathlib import Path
 
+from gpuprof_agent.runtime.descriptors import identity_of, status_if_same
 from gpuprof_protos.formats import history
 from gpuprof_protos.formats.history import Ring
 from gpuprof_protos.formats.page import Section
@@ -19,12 +20,13 @@ class HistoryFile:
         self._path = path
         self._temporary: Path | None = path.with_suffix(".tmp")
         self.descriptor = private_opener(self._temporary, os.O_RDWR | os.O_CREAT)
-        self._identity = _identity(os.fstat(self.descriptor))
+        self._identity = identity_of(self.descriptor)
         self.full_blocks = [0] * len(history.RINGS)
         self._open_blocks = [b""] * len(history.RINGS)
         self._encoded_blocks = [_filled(ring.open_block, b"") for ring in history.RINGS]
         self._added_at = [-math.inf] * len(history.RINGS)
         self._beats = 0
+        self._page_revisions: list[int | None] = [None] * len(history.SLOT_OFFSETS)
         try:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # Written now, so that there is room for the last word when the disk has filled up.
@@ -47,9 +49,14 @@ class HistoryFile:
                 self._added_at[index] = now
                 self._append(index, ring, steps if ring is history.STEP_RING else reading)
 
-    def write_beat(self, beat: history.Beat, page: bytes) -> None:
+    def holds_page(self, revision: int) -> bool:
+        """Whether the next beat needs only the start of the page, with its counters."""
+        return self._page_revisions[self._beats % 2] == revision
+
+    def write_beat(self, beat: history.Beat, page: bytes, revision: int | None = None) -> None:
         slot = [_filled(history.BEAT, beat), *self._encoded_blocks, page]
         self._write(b"".join(slot), history.SLOT_OFFSETS[self._beats % 2])
+        self._page_revisions[self._beats % 2] = revision
         self._beats += 1
         if self._temporary:  # Named only now, or it would pass for a damaged one.
             self._temporary.replace(self._path)
@@ -87,15 +94,8 @@ class HistoryFile:
             raise OSError("the write was cut short")
 
     def _status(self) -> os.stat_result | None:
-        with contextlib.suppress(OSError):
-            if _identity(info := os.fstat(self.descriptor)) == self._identity:
-                return info
-        return None
+        return status_if_same(self.descriptor, self._identity)
 
 
 def _filled(section: Section, value: object) -> bytes:
     return section.encode(value).ljust(section.size, b"\0")
-
-
-def _identity(info: os.stat_result) -> tuple[int, int]:
-    return info.st_dev, info.st_ino

@@ -3,34 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import select
 import selectors
 import socket
 import time
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
+from gpuprof_agent.rpc.pulse import Pulse
 from gpuprof_agent.runtime import hidden_thread
-
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class DescriptorsLostError(Exception):
     """The job has closed a socket of ours, and its number may now be one of the job's files."""
 
 
-class Sampling(Protocol):
-    @property
-    def sample_seconds(self) -> float:
-        """The mean gap that it wants between samples. It also gets one before each timer."""
-
-    def sample(self, late_seconds: float) -> None: ...
-
-
 class EventLoop(asyncio.SelectorEventLoop):
-    def __init__(self, sampling: Sampling | None) -> None:
+    def __init__(self, pulse: Pulse) -> None:
         self._files: dict[socket.socket, tuple[int, int] | None] = {}
-        super().__init__(_CheckingSelector(self, sampling))
+        super().__init__(_CheckingSelector(self, pulse))
         self.set_debug(False)
         self.set_exception_handler(lambda loop, context: None)
         # Unnamed tasks would use up the numbers of the job's own.
@@ -44,6 +36,9 @@ class EventLoop(asyncio.SelectorEventLoop):
         # Replaced whole, because other threads read it.
         still_open = {each: file for each, file in self._files.items() if each.fileno() >= 0}
         self._files = still_open | {owned: _file_of(owned)}
+
+    def has_callbacks(self) -> bool:
+        return bool(cast("Any", self)._ready)
 
     def has_lost_descriptors(self) -> bool:
         return any(_file_of(each) != file and each.fileno() >= 0 for each, file in self._files.items())
@@ -88,34 +83,26 @@ class _CheckingSelector(selectors.PollSelector):
     # gevent's would run greenlets on our thread, and crash when the job's stacks are read from one.
     _selector_cls = staticmethod(hidden_thread.unpatched(select, "poll").poll)
 
-    def __init__(self, loop: EventLoop, sampling: Sampling | None) -> None:
+    def __init__(self, loop: EventLoop, pulse: Pulse) -> None:
         super().__init__()
-        self._loop, self._sampling = loop, sampling
-        self._samples, self._sampled_at = 0, time.monotonic()
+        self._loop, self._pulse = loop, pulse
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        """Wait, and take the samples that fall due meanwhile.
+        """Wait until the loop has something to do, and keep the pulse going meanwhile.
 
-        A timer would run them only after several calls that give up the GIL, and so never in the middle of
-        the job's Python.
+        A turn of the loop costs as much as a heartbeat. Its timers also run only after several calls that
+        give up the GIL, so a sample would never fall in the middle of the job's Python.
         """
-        if self._sampling and timeout:
-            ready = self._sample_until(time.monotonic() + timeout, self._sampling)
-        else:
-            ready = super().select(timeout)
+        pulse, now = self._pulse, time.monotonic()
+        deadline = math.inf if timeout is None else now + timeout
+        while True:
+            due = max(pulse.due, now)
+            ready = super().select(min(due, deadline) - now)
+            if (now := time.monotonic()) >= due:
+                pulse.tick(now, now - due)
+                now = time.monotonic()
+            if ready or now >= deadline or self._loop.has_callbacks():
+                break
         if self._loop.has_lost_descriptors():
             raise DescriptorsLostError
         return ready
-
-    def _sample_until(self, deadline: float, sampling: Sampling) -> list[tuple[selectors.SelectorKey, int]]:
-        while True:
-            # Uneven gaps, so that samples cannot fall in step with the job.
-            gap = sampling.sample_seconds * (0.5 + self._samples * _GOLDEN_RATIO % 1)
-            now = time.monotonic()
-            due = min(deadline, max(self._sampled_at + gap, now))
-            ready = super().select(due - now)
-            if (now := time.monotonic()) >= due:
-                sampling.sample(now - due)
-                self._samples, self._sampled_at = self._samples + 1, now
-            if ready or now >= deadline:
-                return ready

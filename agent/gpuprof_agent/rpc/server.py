@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import logging
 import os
-import random
 import socket
 import time
 from collections.abc import Callable
@@ -19,14 +18,13 @@ from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 
 from gpuprof_agent import failure
-from gpuprof_agent.rpc.event_loop import DescriptorsLostError, EventLoop, Sampling, announces_our_loop
+from gpuprof_agent.rpc.event_loop import DescriptorsLostError, EventLoop, announces_our_loop
+from gpuprof_agent.rpc.pulse import Pulse, Sampling
 from gpuprof_agent.rpc.service import AgentService, Codec
 from gpuprof_agent.runtime import hidden_thread
 from gpuprof_protos.system.files import remove
 
-HEARTBEAT_SECONDS, _QUICK_BEAT_SECONDS = 1.0, 0.125
-# A heartbeat comes with a stack sample, so it must not fall in step with the job.
-_JITTER = 0.125
+_UPKEEP_SECONDS = 5.0
 _MOST_CONNECTIONS = 32
 _MOST_BYTES_A_CONNECTION = 1 << 20
 _IDLE_SECONDS = 60.0
@@ -42,30 +40,31 @@ class AgentServer:
         path: Path,
         heartbeat: Callable[[], None],
         sampling: Sampling | None = None,
+        upkeep: Callable[[], None] = lambda: None,
     ) -> None:
+        """Only `upkeep` may call `listen` again: our descriptors are not checked before a heartbeat."""
         self._service = service
         self._path = path
-        self._heartbeat, self._sampling = failure.guarded(heartbeat), sampling
-        self._random = random.Random()
+        self._heartbeat, self._upkeep = failure.guarded(heartbeat), failure.guarded(upkeep)
+        self.pulse = Pulse(self._beat, sampling)
         self._thread = hidden_thread.HiddenThread("gpuprof-agent", self._run)
         # A job that logs at DEBUG must not get our HTTP/2 traffic, nor any job a stranger's garbage.
         for name in ("asyncio", *(_PREFIX + each for each in _LIBRARY_LOGGERS)):
             logging.getLogger(name).addFilter(_is_the_jobs)
         self._stopping = False
-        self.quick_beats = 0
         self._make_loop()
 
     def _make_loop(self) -> None:
         self._grpc: Server | None = None
         self._accepting: asyncio.Task[asyncio.Server] | None = None
         self._connections: set[_Connection] = set()
-        self._loop = EventLoop(self._sampling)
+        self._loop = EventLoop(self.pulse)
 
     def start(self) -> None:
         self._thread.start()
 
     def listen(self) -> None:
-        """Bind the socket, or bind it anew. Call it before `start` or on the agent's thread."""
+        """Bind the socket, or bind it anew. Call it before `start`, or in the upkeep."""
         remove(self._path)
         listener = socket.socket(socket.AF_UNIX)
         try:
@@ -80,6 +79,10 @@ class AgentServer:
         self._accepting = self._loop.create_task(
             self._loop.create_server(self._accept, sock=listener, backlog=_MOST_CONNECTIONS)
         )
+
+    def hurry_upkeep(self) -> None:
+        """Have it run next. For the agent's thread."""
+        self._loop.call_soon(self._keep_up)
 
     def is_reachable(self) -> bool:
         return self._accepting is not None and os.access(self._path, os.F_OK)
@@ -116,12 +119,12 @@ class AgentServer:
                     self._never_free()
                     self._loop.abandon()
                     if not self._stopping:
-                        self._make_loop()  # The heartbeat listens again.
+                        self._make_loop()  # The upkeep listens again.
         except Exception as error:
             failure.turn_off(error)
 
     def _serve(self) -> None:
-        self._loop.call_soon(self._beat)
+        self._loop.call_soon(self._keep_up_regularly)
         self._loop.run_forever()
         self._stop_accepting()
         for connection in list(self._connections):
@@ -132,15 +135,20 @@ class AgentServer:
 
     def _beat(self) -> None:
         if self._stopping:
-            self._loop.stop()
-            return
-        self.quick_beats -= 1
-        seconds = _QUICK_BEAT_SECONDS if self.quick_beats >= 0 else HEARTBEAT_SECONDS
-        self._loop.call_later(seconds * self._random.uniform(1 - _JITTER, 1 + _JITTER), self._beat)
+            self._loop.call_soon(self._loop.stop)
+        else:
+            self._heartbeat()
+
+    def _keep_up_regularly(self) -> None:
+        self._loop.call_later(_UPKEEP_SECONDS, self._keep_up_regularly)
+        self._keep_up()
+
+    def _keep_up(self) -> None:
         for connection in list(self._connections):
             if time.monotonic() - connection.active_at > _IDLE_SECONDS:
                 connection.drop()
-        self._heartbeat()
+        if not self._stopping:
+            self._upkeep()
 
     def _accept(self) -> asyncio.Protocol:
         self._grpc = self._grpc or Server([self._service], codec=Codec())

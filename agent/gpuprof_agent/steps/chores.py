@@ -46,5 +46,6 @@ class Chores:
         for chore in () if failure.off_reason else self._chores:
             if chore.due <= count:
                 chore.due = count + (chore.work() or NEVER)
-            soonest = min(soonest, chore.due)
+            if chore.due < soonest:
+                soonest = chore.due
         steps.due = soonest

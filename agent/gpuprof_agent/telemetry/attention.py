@@ -3,11 +3,15 @@
 import math
 
 from gpuprof_agent.steps.steps import Steps
+from gpuprof_agent.telemetry.allowance import Allowance
 
 # So many steps in a row are seldom all this much slower, or faster, by chance. A smaller loss is no finding.
 _STEPS_OF_A_CHANGE, _CHANGE = 6, 0.05
+# A shared machine's speed wanders by less.
+_URGENT_CHANGE = 0.15
 # From a change of pace until diagnosis has named its cause.
 _CLOSE_LOOK_SECONDS = 15.0
+_EXTRAS_IN_A_CLOSE_SECOND, _EXTRAS_IN_A_SECOND_OF_MEASURING = 3, 2
 CLOSE_SAMPLE_SECONDS, _SPARE_SAMPLE_SECONDS = 0.2, 0.4
 # Less than this on one page is a hiccup, and a longer delay always holds a heartbeat's sample.
 LEAST_DELAY_SECONDS, _MOST_DELAY_SECONDS = 0.1, 1.25
@@ -18,8 +22,10 @@ _LENGTHS_UNTIL_A_DELAY_RECURS = 25
 class Attention:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._close_until = self._sampling_until = 0.0
-        self.is_close = True
+        self._allowance = Allowance(steps.now)
+        self._close_until = self._measuring_until = 0.0
+        self.is_close = self.measures_closely = True
+        """In a close look each heartbeat publishes. Measuring closely means more steps and more samples."""
         self.has_time_to_spare = False
         """Measuring steps takes little of its share of the time, so stack samples can have the rest."""
         self.sample_seconds = CLOSE_SAMPLE_SECONDS
@@ -30,20 +36,30 @@ class Attention:
         steps = self._steps
         now, timed = steps.now(), steps.timed
         latest = steps.durations(timed - _STEPS_OF_A_CHANGE, timed)
-        if (
-            not (typical_seconds and latest)
-            or min(latest) > (1 + _CHANGE) * typical_seconds
-            or max(latest) < (1 - _CHANGE) * typical_seconds
-        ):
-            self._close_until = now + _CLOSE_LOOK_SECONDS
+        until = now + _CLOSE_LOOK_SECONDS
+        if not (typical_seconds and latest):
+            self._close_until = until
+        elif min(latest) > (1 + _CHANGE) * typical_seconds or max(latest) < (1 - _CHANGE) * typical_seconds:
+            added = until - max(now, self._close_until)
+            urgent = min(latest) > (1 + _URGENT_CHANGE) * typical_seconds
+            if self._allowance.take(_EXTRAS_IN_A_CLOSE_SECOND * added, urgent=urgent):
+                self._close_until = until
         self.is_close = now < self._close_until
-        if self.is_close or now < self._sampling_until:
+        self.measures_closely = self.is_close or now < self._measuring_until
+        if self.measures_closely:
             self.sample_seconds = CLOSE_SAMPLE_SECONDS
         else:
             self.sample_seconds = _SPARE_SAMPLE_SECONDS if self.has_time_to_spare else math.inf
 
     def expect_again(self, delays: list[float]) -> None:
-        """Sample closely for as long as these could take to recur, so that the next have a function."""
+        """Measure closely for as long as these could take to recur, so that the next have a cause."""
         if (lost := sum(each for each in delays if each <= _MOST_DELAY_SECONDS)) >= LEAST_DELAY_SECONDS:
-            until = self._steps.now() + _LENGTHS_UNTIL_A_DELAY_RECURS * lost
-            self._sampling_until, self.sample_seconds = max(self._sampling_until, until), CLOSE_SAMPLE_SECONDS
+            now = self._steps.now()
+            until = now + _LENGTHS_UNTIL_A_DELAY_RECURS * min(lost, _MOST_DELAY_SECONDS)
+            added = until - max(now, self._measuring_until, self._close_until)
+            if added > 0 and self._allowance.take(_EXTRAS_IN_A_SECOND_OF_MEASURING * added):
+                self._measuring_until, self.sample_seconds = until, CLOSE_SAMPLE_SECONDS
+
+    def affords_page(self) -> bool:
+        """Whether news that could wait for the next page may have one of its own."""
+        return self.is_close or self._allowance.take(1)

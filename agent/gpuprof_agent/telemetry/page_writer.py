@@ -3,7 +3,6 @@
 The rank never maps the file, because anyone who truncated it would kill the job with SIGBUS.
 """
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -11,6 +10,7 @@ import os
 import time
 from pathlib import Path
 
+from gpuprof_agent.runtime.descriptors import identity_of, status_if_same
 from gpuprof_protos.formats import page
 from gpuprof_protos.formats.page_files import page_path
 from gpuprof_protos.system.files import private_opener, remove
@@ -28,6 +28,8 @@ class PageWriter:
         self._memory = mmap.mmap(self._live_descriptor, page.SIZE)
         self._file: int | None = None
         self._file_id = (0, 0)
+        self.revision = self._copied_revision = 0
+        """Grows whenever anything but the counters has changed."""
         counters_end = page.COUNTERS_OFFSET + page.COUNTERS.size
         self.counters = memoryview(self._memory)[page.COUNTERS_OFFSET : counters_end].cast("q")
         self.write(page.Draft())
@@ -54,16 +56,23 @@ class PageWriter:
 
     def _write(self, offset: int, data: bytes) -> None:
         self._memory[offset : offset + len(data)] = data
+        self.revision += 1
 
-    def contents(self) -> bytes:
-        return self._memory[:]
+    def contents(self, *, only_counters: bool = False) -> bytes:
+        return self._memory[: page.IDENTITY.offset if only_counters else page.SIZE]
+
+    def has_file(self) -> bool:
+        return bool((info := self._file_info()) and info.st_nlink)
 
     def copy_to_file(self) -> None:
         """Bring the file up to date. Raises FileNotFoundError if there is none yet or it has been deleted."""
         info = self._file_info()
         if self._file is None or info is None or not info.st_nlink:
             raise FileNotFoundError(self._path)
-        os.pwrite(self._file, self._memory[:], 0)
+        revision = self.revision
+        is_current = revision == self._copied_revision and info.st_size == page.SIZE
+        os.pwrite(self._file, self.contents(only_counters=is_current), 0)
+        self._copied_revision = revision
 
     def create_file(self) -> None:
         """Make the file. It is locked and filled before it is named, or it would pass for a dead rank's."""
@@ -78,8 +87,7 @@ class PageWriter:
             remove(temporary)
             raise
         self.close_file()
-        info = os.fstat(descriptor)
-        self._file, self._file_id = descriptor, (info.st_dev, info.st_ino)
+        self._file, self._file_id = descriptor, identity_of(descriptor)
 
     def close_file(self) -> None:
         if self._file is not None and self._file_info():
@@ -87,12 +95,7 @@ class PageWriter:
         self._file = None
 
     def _file_info(self) -> os.stat_result | None:
-        """The file's status, or None if the job has closed our descriptor and may have reused its number."""
-        with contextlib.suppress(OSError):
-            if self._file is not None:
-                info = os.fstat(self._file)
-                return info if (info.st_dev, info.st_ino) == self._file_id else None
-        return None
+        return None if self._file is None else status_if_same(self._file, self._file_id)
 
 
 def _sealed_memory() -> int:

@@ -156,6 +156,46 @@ def test_a_change_of_pace_drops_the_samples_from_before_it_and_keeps_those_since
     assert train(0.5, 18) == pytest.approx(2 * 18, abs=2)
 
 
+def restless_steps(beat):
+    return [0.125] * 8 if beat // 4 % 2 else [0.08] * 12
+
+
+def test_a_job_that_never_settles_is_watched_closely_for_a_small_part_of_its_time(steady):
+    close = []
+    for beat in range(1500):
+        steady.publishes_after(restless_steps(beat))
+        close.append(steady.publisher.sample_seconds == 0.2)
+
+    assert all(close[10:90])
+    assert sum(close[150:]) / 1350 == pytest.approx(1 / 15, abs=0.015)
+
+
+def test_a_job_with_many_slow_steps_costs_little_more_and_still_gets_a_close_look_when_it_slows(steady):
+    beats = [
+        (steady.publishes_after([0.1] * 7 + [0.3]), steady.publisher.sample_seconds == 0.2)
+        for _ in range(1200)
+    ]
+    pages, close = (sum(each) / 1000 for each in zip(*beats[200:], strict=True))
+
+    assert pages - 1 / 5 + 2 * close <= 0.21
+    assert all(steady.publishes_after([0.125] * 8) for _ in range(15))
+
+
+def test_a_job_whose_pace_wanders_still_gets_a_close_look_when_it_slows(steady):
+    for beat in range(600):
+        steady.publishes_after([0.105] * 10 if beat // 4 % 2 else [0.095] * 10)
+
+    assert all(steady.publishes_after([0.15] * 7) for _ in range(15))
+
+
+def test_a_job_that_numbers_its_steps_by_its_tokens_is_not_published_on_every_heartbeat(steady):
+    def publishes():
+        steady.steps.number += 4096
+        return steady.publishes_after()
+
+    assert sum([publishes() for _ in range(800)][300:]) <= 500 * (1 / 5 + 0.2)
+
+
 def test_a_pause_is_watched_on_every_heartbeat_until_it_ends(steady):
     assert [steady.publishes_after([], idle=1.1) for _ in range(5)] == [False, True, True, True, True]
     assert steady.publisher.latest.vitals.stall

@@ -16,16 +16,16 @@ from gpuprof_protos.formats.vitals import PHASES, Sample, Span
 @pytest.mark.parametrize("seconds", [1e-4, 0.003, 0.02, 0.06, 0.1, 2, 600])
 @pytest.mark.parametrize(("marks", "events"), [(8, 0), (400, 400)])
 def test_measuring_keeps_to_its_share_of_the_time(seconds, marks, events):
-    cost = 110e-6 + 4e-6 * marks + 10e-6 * events
+    cost = 160e-6 + 4e-6 * marks + 10e-6 * events
 
-    assert cost / 2 ** affordable_level(seconds, marks, events, steady=True) <= 0.0015 * seconds
+    assert cost / 2 ** affordable_level(seconds, marks, events, steady=True) <= 0.0014 * seconds
 
 
 @given(st.floats(1e-4, 0.1))
-def test_a_steady_job_of_short_steps_still_has_one_measured_each_second(seconds):
+def test_a_steady_job_of_short_steps_still_has_one_measured_every_two_seconds(seconds):
     level = affordable_level(seconds, 9, steady=True)
 
-    assert seconds * 2**level <= 1
+    assert seconds * 2**level <= 2
     assert level == 0 or level >= affordable_level(seconds, 9)
 
 

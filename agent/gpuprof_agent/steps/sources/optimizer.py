@@ -60,7 +60,7 @@ def unfollow() -> None:
 def _pre_hook(optimizer: object, args: object, kwargs: object) -> None:
     if is_dynamo_compiling():
         compiled.call_after_graph(_before_step, optimizer, selection.OPTIMIZER)
-    else:
+    elif probes.timeline or not model.parameters:
         _before_step(optimizer, 0)
 
 
@@ -73,8 +73,7 @@ def _post_hook(optimizer: object, args: object, kwargs: object) -> None:
 
 @torch_private.hidden_from_dynamo
 def _before_step(optimizer: object, inlined_steps: int) -> None:
-    if probes.timeline or not model.parameters:
-        probes.before_optimizer(optimizer)
+    probes.before_optimizer(optimizer)
 
 
 @torch_private.hidden_from_dynamo

@@ -132,14 +132,18 @@ def after_optimizer() -> None:
         sampled.enter(OTHER)
 
 
-def _outside_compiling(original: Wrapped, timed: Wrapped) -> Wrapped:
-    """A stand-in that calls `timed`, or just the original while Dynamo traces it."""
+def _in_measured_steps(original: Wrapped, timed: Wrapped) -> Wrapped:
+    """A stand-in that on a measured step's thread calls `timed` with that step, unless Dynamo traces it."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        global calls
         if _is_compiling():
             return original(*args, **kwargs)
+        calls += 1
         try:
-            return timed(*args, **kwargs)
+            if (sampled := timeline) is None or sampled.thread != get_ident():
+                return original(*args, **kwargs)
+            return timed(sampled, *args, **kwargs)
         except BaseException as error:
             failure.drop_our_frames(error)
             raise
@@ -162,11 +166,7 @@ def _never_compiled(timed: Wrapped) -> Wrapped:
 
 
 def _around_input(original: Wrapped) -> Wrapped:
-    def next_batch(iterator: object) -> Any:
-        global calls
-        calls += 1
-        if (sampled := timeline) is None or sampled.thread != get_ident():
-            return original(iterator)
+    def next_batch(sampled: Timeline, iterator: object) -> Any:
         left = sampled.enter(INPUT)
         try:
             batch = original(iterator)
@@ -178,32 +178,27 @@ def _around_input(original: Wrapped) -> Wrapped:
                 sampled.loaded += batches.elements_in(batch)
         return batch
 
-    return _outside_compiling(original, next_batch)
+    return _in_measured_steps(original, next_batch)
 
 
 def _around_first_batch(original: Wrapped) -> Wrapped:
     """Time `iter(loader)`, which starts the workers."""
 
-    def start_loading(loader: object) -> Any:
-        if (sampled := timeline) is None or sampled.thread != get_ident():
-            return original(loader)
+    def start_loading(sampled: Timeline, loader: object) -> Any:
         left = sampled.enter(INPUT)
         try:
             return original(loader)
         finally:
             sampled.enter(left)
 
-    return _outside_compiling(original, start_loading)
+    return _in_measured_steps(original, start_loading)
 
 
 def _around_ddp_start(original: Wrapped) -> Wrapped:
     """Time the start of DDP's forward pass as a wait, since it broadcasts the model's buffers."""
 
-    def start_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-        global calls, _model_inputs_count
-        calls += 1
-        if (sampled := timeline) is None or sampled.thread != get_ident():
-            return original(ddp, *args, **kwargs)
+    def start_forward(sampled: Timeline, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        global _model_inputs_count
         if not model.replicas:
             model.note_ddp(ddp)
         sampled.model_inputs += batches.elements_in((*args, *kwargs.values()) if kwargs else args)
@@ -214,15 +209,12 @@ def _around_ddp_start(original: Wrapped) -> Wrapped:
         finally:
             sampled.enter(FORWARD)
 
-    return _outside_compiling(original, start_forward)
+    return _in_measured_steps(original, start_forward)
 
 
 def _around_backward(original: Wrapped) -> Wrapped:
-    def run_backward(outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        global calls
-        calls += 1
-        # Reentrant checkpointing runs a backward pass inside another.
-        if (sampled := timeline) is None or sampled.thread != get_ident() or sampled.phase == BACKWARD:
+    def run_backward(sampled: Timeline, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if sampled.phase == BACKWARD:  # Reentrant checkpointing runs a backward pass inside another.
             return original(outputs, *args, **kwargs)
         if sampled.stream is not None and not sampled.follows_current_stream():
             sampled.spoiled = True
@@ -231,7 +223,10 @@ def _around_backward(original: Wrapped) -> Wrapped:
         left = sampled.enter(BACKWARD)
         trains = bool(kwargs.get("accumulate_grad"))
         sampled.passes += trains
-        hook = _mark_end_of_gradients(outputs, sampled) if trains and outputs and in_group else None
+        hook = None
+        # DDP and FSDP wait for their reductions in a final callback. Ours is queued before theirs.
+        if trains and outputs and in_group:
+            hook = before_final_callbacks(outputs[0], functools.partial(sampled.enter, WAIT))
         try:
             return original(outputs, *args, **kwargs)
         finally:
@@ -239,7 +234,7 @@ def _around_backward(original: Wrapped) -> Wrapped:
             if hook:
                 hook.pop(HOOK_KEY, None)
 
-    return _outside_compiling(original, run_backward)
+    return _in_measured_steps(original, run_backward)
 
 
 def _around_wait(original: Wrapped, kind: Waits = Waits.PLAIN) -> Wrapped:
@@ -259,7 +254,19 @@ def _around_wait(original: Wrapped, kind: Waits = Waits.PLAIN) -> Wrapped:
 
 def _around_functional_wait(original: Wrapped) -> Wrapped:
     """Time the waits of DTensor's collectives, which tensor parallelism uses. Dynamo may trace these."""
-    return _outside_compiling(original, _around_wait(original, Waits.FUNCTIONAL))
+    timed = _around_wait(original, Waits.FUNCTIONAL)
+
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            return original(*args, **kwargs)
+        try:
+            return timed(*args, **kwargs)
+        except BaseException as error:
+            failure.drop_our_frames(error)
+            raise
+
+    torch_private.leave_frame_uncompiled(wait.__code__)
+    return functools.wraps(original)(wait)
 
 
 def _around_collective(original: Wrapped) -> Wrapped:
@@ -338,12 +345,3 @@ def _as_waiting(sampled: Timeline, wait: Wrapped, /, *args: Any, **kwargs: Any) 
         return wait(*args, **kwargs)
     finally:
         sampled.enter(left)
-
-
-@torch_private.hidden_from_dynamo
-def _mark_end_of_gradients(outputs: Any, sampled: Timeline) -> dict[int, object] | None:
-    """Have the step enter the wait phase when its gradients have been computed.
-
-    DDP and FSDP wait for their reductions in a final callback. Ours is queued before theirs.
-    """
-    return before_final_callbacks(outputs[0], functools.partial(sampled.enter, WAIT))

@@ -16,7 +16,7 @@ _STEPS_FOR_DEVICE_TO_CATCH_UP = 2
 # Enough to hold a few slow steps, whose time pays for measuring the quick ones between them.
 _STEPS_IN_MEAN = 128
 # If steps this many times shorter could all be measured too, there is time for more stack samples.
-_SPARE_FACTOR = 2.5
+_SPARE_FACTOR = 2
 
 
 class Sampler:
@@ -41,7 +41,7 @@ class Sampler:
             marks = len(latest.marks) if (latest := self._latest) else 0
             events = marks if latest and latest.stream is not None else 0
             self._level = affordable_level(mean, marks, events, steady=steady)
-            self.has_time_to_spare = affordable_level(mean / _SPARE_FACTOR, marks, events) == 0
+            self.has_time_to_spare = affordable_level(mean / _SPARE_FACTOR, marks, events, steady=True) == 0
             if self._level < self._planned_level and probes.timeline is None:
                 self._chore.hurry()
 

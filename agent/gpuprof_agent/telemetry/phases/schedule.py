@@ -2,13 +2,13 @@
 
 import math
 
-# Half of what everything that is always on may cost. The heartbeat and stack samples have the rest.
-_SHARE_OF_TIME = 0.0015
-# The lowest share still measures a step a second, which diagnosis needs.
-_LOWEST_SHARE, _SHARE_IN_A_CLOSE_LOOK = 0.0007, 0.002
+# What the agent's thread and the allowance for close looks leave of the budget, which is 0.3%.
+_SHARE_OF_TIME = 0.0014
+# The lowest share still measures a step every two seconds, so that each page has news of the phases.
+_LOWEST_SHARE, _SHARE_IN_A_CLOSE_LOOK = 0.0004, 0.0026
 # What the `phases` benchmark measures. An event's is an estimate.
-_SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 110e-6, 4e-6, 10e-6
-_SECONDS_TO_SWAP_PROBES, _SECONDS_UNMEASURED = 150e-6, 25e-6
+_SECONDS_A_STEP, _SECONDS_A_MARK, _SECONDS_AN_EVENT = 160e-6, 4e-6, 10e-6
+_SECONDS_TO_SWAP_PROBES, _SECONDS_UNMEASURED = 200e-6, 25e-6
 _HIGHEST_LEVEL = 24
 
 
@@ -17,11 +17,12 @@ def affordable_level(
 ) -> int:
     """The lowest level that keeps to the budget, for steps with so many changes of phase."""
     cost = _SECONDS_A_STEP + marks * _SECONDS_A_MARK + events * _SECONDS_AN_EVENT
-    if cost <= _SHARE_OF_TIME * mean_step_seconds:  # The probes then stay in place.
-        return 0
     seconds = max(mean_step_seconds, 1e-9)
-    left = max(_SHARE_OF_TIME * seconds - _SECONDS_UNMEASURED, _LOWEST_SHARE * seconds)
-    budget = left if steady else _SHARE_IN_A_CLOSE_LOOK * seconds
+    budget = (_SHARE_OF_TIME if steady else _SHARE_IN_A_CLOSE_LOOK) * seconds
+    if cost <= budget:  # The probes then stay in place.
+        return 0
+    if steady:
+        budget = max(budget - _SECONDS_UNMEASURED, _LOWEST_SHARE * seconds)
     return min(math.ceil(math.log2((cost + _SECONDS_TO_SWAP_PROBES) / budget)), _HIGHEST_LEVEL)
 
 

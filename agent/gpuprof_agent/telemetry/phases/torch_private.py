@@ -8,6 +8,8 @@ from typing import Any, cast
 
 import torch
 
+from gpuprof_agent.runtime.torch_private import hidden_from_dynamo
+
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 HOOK_KEY = -1
@@ -93,6 +95,7 @@ def wrap_ddp_start(wrap: Wrap) -> None:
         ddp._pre_forward = wrap(ddp._pre_forward)
 
 
+@hidden_from_dynamo
 def before_final_callbacks(output: Any, callback: Callable[[], object]) -> dict[int, object] | None:
     """Have the next backward pass from `output` call it. Removing HOOK_KEY from the result undoes that.
 

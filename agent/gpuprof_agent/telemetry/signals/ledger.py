@@ -56,7 +56,7 @@ class Ledger(Signal):
         if sum(delay.seconds - typical_seconds for delay in self._delays) >= LEAST_DELAY_SECONDS:
             self._pages_owed = _PAGES_FOR_A_DELAY
         self._pages_owed -= 1
-        return self._pages_owed >= 0
+        return self._pages_owed >= 0 and self._attention.affords_page()
 
     def fill(self, draft: Draft) -> None:
         if not draft.vitals.phases_on:

@@ -64,17 +64,21 @@ class Milestones(Signal):
         self._began_at = self._surveyed_at = time.monotonic()
         self._looks_to_survey = 3
         self._step_seconds, self._fresh_starts = 0.0, 0
-        self._published = self._numbering()
+        self._published, self._offset = self._numbering(), 0
         self._chore = self._chores.add("milestones", self._look)
 
     def has_news(self, typical_seconds: float) -> bool:
-        return self._published != self._numbering() or time.monotonic() - self._began_at < _NEW_SECONDS
+        if self._published != self._numbering() or time.monotonic() - self._began_at < _NEW_SECONDS:
+            return True
+        # A job that numbers its steps by the tokens that it has seen changes this in every step.
+        return self._offset != self._steps.number_of(0) and self._attention.affords_page()
 
     def _numbering(self) -> tuple[str, int, int]:
-        return self._steps.numbering, self._steps.number_of(0), self._steps.fresh_starts
+        return self._steps.numbering, self._steps.shifted_by, self._steps.fresh_starts
 
     def fill(self, draft: Draft) -> None:
         steps, self._step_seconds, self._published = self._steps, draft.typical_seconds, self._numbering()
+        self._offset = steps.number_of(0)
         if self._fresh_starts != steps.fresh_starts:
             self._followed = []
             self._chore.hurry()

@@ -30,7 +30,7 @@ class Phases(Signal):
     def fill(self, draft: Draft) -> None:
         while self._sampler.finished:
             self._add(self._sampler.finished.popleft(), draft)
-        self._sampler.follow_step_time(steady=not self._attention.is_close)
+        self._sampler.follow_step_time(steady=not self._attention.measures_closely)
         self._attention.has_time_to_spare = self._sampler.has_time_to_spare
         draft.samples, draft.notes.upstream, vitals = b"".join(self._log), self._upstream, draft.vitals
         vitals.phases_on, vitals.sample_layout = probes.installed, SAMPLE_RECORDS.layout
