@@ -2,6 +2,7 @@
 
 A run is right only if nothing is found before its fault, and the first answer names it and nothing else.
 SEED chooses the runs, FAMILIES is a list like "ddp;mesh", and RECORD is a folder for what ranks published.
+TURNS=all measures every cost by taking turns, and not only those that seem to be off.
 """
 
 import contextlib
@@ -32,7 +33,8 @@ QUIET_SECONDS, WATCHED_SECONDS, START_SECONDS = 20.0, 30.0, 90.0
 # By then a steady fault fills the window, and the stack samples.
 SETTLED_SECONDS = 22.0
 # As in the job.
-SPIKE_PERIOD, ROLLOUT_PERIOD = 20, 8
+SPIKE_PERIOD, ROLLOUT_PERIOD, STEPS_A_TURN = 20, 8, 8
+TURNS_SECONDS, MOST_COST_ERROR = 45.0, 0.15
 ON_ONE_RANK = ["machine", "input", "gc", "spike", "hang"]
 ON_ALL = ["all_input", "all_python"]
 EVERY_FAULT = [*ON_ONE_RANK, *ON_ALL, "more_work", "uneven"]
@@ -117,6 +119,8 @@ class Run:
     """The time to its first answer, as a share of what is allowed."""
     cost_error: float | None = None
     settled_cost_error: float | None = None
+    error_by_turns: float | None = None
+    """Of its settled cost, against steps with and without the fault in turn, which drift cannot blur."""
     costs: list[tuple[float, float]] = field(default_factory=list)
     """The stated seconds and the real ones, of each answer."""
     has_function: bool | None = None
@@ -228,14 +232,18 @@ def _figures(runs: list[Run]) -> Iterator[Figure]:
         0,
         f"of {len(delays)}; the median took {statistics.median(delays):.0%} of its time",
     )
-    for what, name, most in (("first", "cost_error", None), ("settled", "settled_cost_error", 0)):
+    for what, name, most in (
+        ("first costs that are over 15% off the rise in step time", "cost_error", None),
+        ("settled costs that are over 15% off the rise in step time", "settled_cost_error", None),
+        ("settled costs that are over 15% off the gain measured by turns", "error_by_turns", 0),
+    ):
         errors = [abs(error) for each in right if (error := getattr(each, name)) is not None]
         yield Figure(
-            f"{what} costs off by over 15%",
-            sum(each > 0.15 for each in errors),
+            what,
+            sum(each > MOST_COST_ERROR for each in errors),
             "",
             most,
-            f"of {len(errors)}; the median is off by {statistics.median(errors):.0%}",
+            f"of {len(errors)}; the median is off by {statistics.median(errors or [0]):.0%}",
         )
     functions = [each.has_function for each in right if each.has_function is not None]
     yield Figure(
@@ -262,7 +270,7 @@ def _perform(runs: list[Run]) -> None:
         if (
             each.error
             or (each.lateness or 0) > 1
-            or abs(each.settled_cost_error or 0) > 0.15
+            or max(abs(each.settled_cost_error or 0), abs(each.error_by_turns or 0)) > MOST_COST_ERROR
             or each.has_function is False
         ):
             print(f"       {each}", flush=True)
@@ -275,6 +283,11 @@ def _read_times(run: Run, machine: Machine) -> dict[int, float]:
     return run.times
 
 
+def _tell(run: Run, machine: Machine, name: str, step: int) -> None:
+    (draft := machine.home / run.name / "draft").write_text(str(step))
+    draft.rename(draft.with_name(name))
+
+
 def _watch(run: Run, machine: Machine) -> None:
     began, first_step, onset, allowed, judged = time.time(), max(run.times) + 1, 0, 0.0, False
     give_up_at = began + WATCHED_SECONDS
@@ -283,8 +296,7 @@ def _watch(run: Run, machine: Machine) -> None:
             step = max(_read_times(run, machine))
             if run.fault != "none" and not onset and time.time() > began + QUIET_SECONDS and step > 25:
                 onset, pace = step + 4, run.pace(first_step, step)
-                (machine.home / run.name / "onset.new").write_text(str(onset))
-                (machine.home / run.name / "onset.new").rename(machine.home / run.name / "onset")
+                _tell(run, machine, "onset", onset)
                 steps = 3 * SPIKE_PERIOD if run.fault == "spike" else 20
                 allowed = max(15.0, steps * pace * (1 + run.size))
                 give_up_at = time.time() + 1.5 * allowed
@@ -324,6 +336,19 @@ def _ask_again(run: Run, machine: Machine, client: Client, first_step: int, onse
     _read_times(run, machine)
     _record(run, machine, " settled")
     run.settled_cost_error = _cost_error(run, found, first_step, onset) if found else -1.0
+    if not found or run.fault == "spike":
+        run.error_by_turns = run.settled_cost_error if abs(run.settled_cost_error) > MOST_COST_ERROR else None
+    elif abs(run.settled_cost_error) > MOST_COST_ERROR or os.environ.get("TURNS") == "all":
+        run.error_by_turns = found.seconds_per_step / _gain_by_turns(run, machine) - 1
+
+
+def _gain_by_turns(run: Run, machine: Machine) -> float:
+    """What removing the fault gains, while the jobs beside it go on as they were at the answer."""
+    _tell(run, machine, "turns", first := max(run.times) + STEPS_A_TURN)
+    time.sleep(TURNS_SECONDS)
+    starts = range(first, max(_read_times(run, machine)) - STEPS_A_TURN, STEPS_A_TURN)
+    paces = [run.pace(start, start + STEPS_A_TURN - 1) for start in starts]
+    return statistics.fmean(paces[1::2]) - statistics.fmean(paces[::2])
 
 
 def _cost_error(run: Run, found: LiveFinding, first_step: int, onset: int) -> float:

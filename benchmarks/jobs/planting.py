@@ -1,7 +1,7 @@
 """What every family of jobs is made of: a model, batches and a loop, with the faults planted in them.
 
 Sleeps stand for a device's work, except for the share that a plan asks to be real. A fault begins at the step
-in the job's file `onset`.
+in the job's file `onset`. From the step in its file `turns`, it is removed and put back every few steps.
 """
 
 import gc
@@ -18,7 +18,8 @@ from torch.distributed import pipelining
 from torch.utils.data import DataLoader, IterableDataset
 
 ROWS, WIDTH, MICROBATCHES, SPIKE_PERIOD = 32, 16, 4, 20
-plan = SimpleNamespace(step=1, onset=None)
+STEPS_A_TURN = 8
+plan = SimpleNamespace(step=1, onset=None, turns=None)
 """The job's plan, with this process's rank and step."""
 
 
@@ -27,6 +28,9 @@ def is_faulty(fault, *, anywhere=False):
         plan.fault == fault
         and plan.onset is not None
         and plan.step >= plan.onset
+        and (
+            plan.turns is None or plan.step < plan.turns or (plan.step - plan.turns) // STEPS_A_TURN % 2 == 1
+        )
         and (anywhere or plan.rank == plan.culprit)
     )
 
@@ -134,8 +138,9 @@ def end_step():
         with open(plan.home / "times", "a") as times:
             print(plan.step, time.time(), file=times)
     plan.step += 1
-    if plan.onset is None and (plan.home / "onset").exists():
-        plan.onset = int((plan.home / "onset").read_text())
+    awaited = "onset" if plan.onset is None else "turns"
+    if getattr(plan, awaited) is None and (plan.home / awaited).exists():
+        setattr(plan, awaited, int((plan.home / awaited).read_text()))
     if is_faulty("gc"):
         collect_garbage()
     if is_faulty("all_python", anywhere=True):

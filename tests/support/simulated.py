@@ -1,12 +1,16 @@
 """Vitals of ranks that do not exist, made by the agent's own history, schedule and ledger."""
 
 import json
+import math
 import random
 import statistics
+from collections import Counter, defaultdict
 from functools import partial
+from unittest import mock
 
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry.attention import Attention
+from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.signal import Training
 from gpuprof_agent.telemetry.signals.ledger import Ledger
@@ -14,7 +18,7 @@ from gpuprof_agent.telemetry.span_log import SpanLog
 from gpuprof_daemon.diagnosis import job
 from gpuprof_protos.formats.ledger import Entry
 from gpuprof_protos.formats.page import Draft
-from gpuprof_protos.formats.vitals import GC, PHASES, SAMPLE_RECORDS, WAIT, Sample, Span, Vitals
+from gpuprof_protos.formats.vitals import BACKWARD, GC, PHASES, SAMPLE_RECORDS, WAIT, Sample, Span, Vitals
 from gpuprof_protos.v1 import node_pb2 as pb
 
 USUAL = {"input": 0.002, "forward": 0.035, "backward": 0.053, "wait": 0.005, "optimizer": 0.005}
@@ -30,6 +34,7 @@ def simulate(
     scale=1,
     jitter=0.03,
     seed=0,
+    stack_samples=True,
 ):
     """A data-parallel job. `extra` gives the seconds that a rank adds to each phase of a step.
 
@@ -52,14 +57,37 @@ def simulate(
         rows.append(list(zip(own, extras, strict=True)))
     reports = []
     for rank in range(ranks):
-        draft = _record([row[rank] for row in rows], partial(cpu_delay, rank))
+        stacks = _Stacks(random.Random(f"{seed} {rank}"), stack_samples)
+        with mock.patch.multiple(probes, installed=True, in_group=ranks > 1):
+            draft = _record([row[rank] for row in rows], partial(cpu_delay, rank), stacks)
         reports.append(report(rank, ranks, draft.samples, draft.spans, steps, **vitals(rank)))
         reports[-1].ledger_entries = draft.entries
         reports[-1].ledger_notes_json = json.dumps(draft.notes, default=vars).encode()
     return reports
 
 
-def _record(rows, cpu_delay):
+class _Stacks:
+    """Stack samples at the agent's rate, with a phase but no line."""
+
+    def __init__(self, choices, is_on):
+        self._choices, self._by_step = choices, defaultdict(Counter)
+        self._until_next = choices.random() if is_on else math.inf
+
+    def take(self, step, phases, gap):
+        for phase, seconds in enumerate(phases):
+            self._until_next -= seconds
+            while self._until_next < 0:
+                # DDP waits inside the backward pass.
+                self._by_step[step]["", BACKWARD if phase == WAIT else phase] += min(gap, 1)
+                self._until_next += min(
+                    gap * self._choices.uniform(0.5, 1.5), self._choices.uniform(0.9, 1.1)
+                )
+
+    def lines_of(self, step):
+        return self._by_step[step].most_common(3)
+
+
+def _record(rows, cpu_delay, stacks):
     lengths = [sum(phases) for phases, _ in rows]
     clock = NOW - sum(lengths)
     steps = Steps(memoryview(bytearray(40)).cast("q"), lambda: round((clock - NOW + 1e6) * 1e9))
@@ -70,6 +98,7 @@ def _record(rows, cpu_delay):
     for number, (phases, more) in enumerate(rows, start=1):
         clock += sum(phases)
         steps.boundary()
+        stacks.take(number, phases, attention.sample_seconds)
         compiled[number] = more.get("compile_seconds", 0)
         if "pause" in more:
             draft.pauses[number] = more["pause"]
@@ -90,10 +119,10 @@ def _record(rows, cpu_delay):
             means = tuple(map(statistics.fmean, columns)) or (0,) * len(PHASES)
             history.add(Span(first, len(waiting), len(draft.measured), clock, *times, 0, 0, means))
             draft.vitals.phases_on, draft.typical_seconds = True, typical
-            draft.compile_seconds = compiled
+            draft.compile_seconds, draft.lines_of = compiled, stacks.lines_of
             ledger.fill(last := draft)
             mean = statistics.fmean(lengths[max(0, number - 128) : number])
-            level = affordable_level(mean, steady=not attention.is_close)
+            level = affordable_level(mean, steady=not attention.measures_closely)
             draft, first = Draft(), number + 1
     last.samples, last.spans = b"".join(samples[-64:]), history.pack()
     return last
@@ -118,3 +147,8 @@ def report(rank, ranks, samples=b"", spans=b"", step=50, *, quiet=0.0, silent=0.
 
 def diagnose(reports):
     return job.diagnose(job.by_job(reports)["j"])
+
+
+def only_finding(reports):
+    (finding,) = diagnose(reports).findings
+    return finding

@@ -8,6 +8,8 @@ from gpuprof_protos.text.frames import innermost_own
 UNABLE = ("dead", "stopped", "gil", "silent")
 # Two heartbeats have been missed.
 _SILENT_SECONDS = 2.5
+# A rank that was last seen waiting for others is not blamed because a crowded host held it up for a moment.
+_SILENT_WHILE_WAITING_SECONDS = 10.0
 
 
 def position_of(rank: RankState, *, is_paused: bool) -> Position:
@@ -24,7 +26,9 @@ def position_of(rank: RankState, *, is_paused: bool) -> Position:
 def condition(rank: RankState) -> str:
     if rank.report.process in ("dead", "stopped"):
         return rank.report.process
-    if rank.age(rank.report.heartbeat_at) > _SILENT_SECONDS:
+    if rank.age(rank.report.heartbeat_at) > (
+        _SILENT_WHILE_WAITING_SECONDS if _call(rank) else _SILENT_SECONDS
+    ):
         return "gil" if rank.report.process == "alive" else "silent"
     return "busy" if not (stall := rank.vitals.stall) or stall.moving else "blocked"
 

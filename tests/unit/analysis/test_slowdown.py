@@ -18,7 +18,15 @@ def rise_in(runs):
 
 
 def test_a_fault_that_has_just_begun_does_not_turn_an_earlier_drift_into_a_slowdown():
-    assert rise_in([*STEADY, *[(5, 0.194)] * 4]) is None
+    rise = rise_in([*STEADY, *[(5, 0.194)] * 4])
+
+    assert (rise.first_step, rise.after, rise.fills_window) == (178, 0.194, False)
+
+
+def test_a_drift_of_over_5_percent_does_not_stand_for_the_far_larger_rise_that_follows_it():
+    rise = rise_in([*[(10, 0.160)] * 12, (30, 0.170), (30, 0.170), *[(4, 0.270)] * 6])
+
+    assert (rise.first_step, rise.after, rise.fills_window) == (191, 0.270, False)
 
 
 def test_it_is_dated_and_priced_once_it_holds_most_of_the_latest_steps():

@@ -7,18 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuprof_client.views.top_view import lay_out
-from gpuprof_daemon.coordinator.planning import choose_job
-from gpuprof_daemon.diagnosis.job import by_job
-from gpuprof_daemon.diagnosis.overview import overview_of
-from gpuprof_protos.errors import UsageError
 from gpuprof_protos.formats.ledger import ENTRY_RECORDS, Entry, Notes, Pause
-from tests.support.simulated import USUAL, diagnose, report, simulate
-
-
-def only_finding(reports):
-    (finding,) = diagnose(reports).findings
-    return finding
+from tests.support.simulated import diagnose, only_finding, report, simulate
 
 
 @pytest.mark.parametrize(
@@ -44,6 +34,24 @@ def test_two_stragglers_of_two_and_of_four_ranks():
     assert only_finding(simulate(2, extra=lambda rank, _: {"input": 0.05 * rank})).ranks == [1]
     assert only_finding(simulate(4, extra=lambda rank, _: {"input": 0.05 * (rank > 1)})).ranks == [2, 3]
     assert only_finding(simulate(3, extra=lambda rank, _: {"input": 0.05 * (rank > 0)})).ranks == [1, 2]
+
+
+@pytest.mark.parametrize("steps", [450, 3000])
+def test_a_stragglers_cost_leaves_out_the_waiting_that_its_repair_would_bring_back(steps):
+    def extra(rank, step):
+        # Each rank is last in one half of a step, so they wait for each other unless one is far behind.
+        return {"forward": 0.03 * (rank == 1)} if step > 300 else {"wait": 0.007}
+
+    finding = only_finding(simulate(2, steps, extra, scale=2))
+
+    assert finding.seconds_per_step == pytest.approx(2 * (0.03 - 0.007), rel=0.05)
+
+
+def test_a_past_with_another_trouble_does_not_lower_a_stragglers_cost():
+    def extra(rank, step):
+        return {"forward": 0.05 * (rank == 1)} if step > 300 else {"wait": 0.025}
+
+    assert only_finding(simulate(2, 450, extra, scale=2)).seconds_per_step == pytest.approx(0.1, rel=0.05)
 
 
 def test_a_rotating_straggler_is_told_from_a_fixed_one():
@@ -155,7 +163,7 @@ def test_noise_before_a_small_slowdown_does_not_move_its_onset():
 
 
 def test_a_rank_that_has_only_just_become_late_is_not_called_healthy():
-    reports = simulate(2, 335, lambda rank, step: {"forward": 0.05 * (step > 300 and rank == 1)})
+    reports = simulate(2, 320, lambda rank, step: {"forward": 0.05 * (step > 300 and rank == 1)})
 
     assert diagnose(reports).verdict == "too_little_data"
 
@@ -262,14 +270,6 @@ def test_the_plugin_is_advised_only_where_nccl_can_load_it(too_old):
     assert ("--nccl" in " ".join(diagnose(reports).notes)) != too_old
 
 
-def test_two_launches_of_one_name_on_different_nodes_are_not_mixed():
-    first, second = (report(0, 1).rank for _ in "ab")
-    second.host = "other"
-
-    with pytest.raises(UsageError, match="h and other"):
-        choose_job([first, second], None)
-
-
 @given(st.binary(max_size=600), st.binary(max_size=900), st.binary(max_size=20), st.booleans())
 def test_garbage_in_a_page_still_gives_an_answer(samples, spans, vitals, has_ledger):
     reports = [report(rank, 2, samples, spans) for rank in range(2)]
@@ -278,21 +278,6 @@ def test_garbage_in_a_page_still_gives_an_answer(samples, spans, vitals, has_led
         each.ledger_entries, each.ledger_notes_json = spans, json.dumps(Notes(), default=vars).encode()
 
     assert diagnose(reports).verdict in ("healthy", "too_little_data", "problem")
-
-
-@pytest.mark.parametrize("width", [20, 40, 80, 200])
-def test_top_fits_any_terminal_and_keeps_the_suspect(width):
-    suspect = random.Random(width).randrange(40)
-    reports = simulate(40, 120, lambda rank, _: {"input": 0.05 * (rank == suspect)})
-    reports[0].rank.host = "\x1b[2J"
-
-    lines = [
-        text for text, _ in lay_out([overview_of(by_job(reports)["j"], diagnose(reports))], [], width, 24)
-    ]
-
-    assert len(lines) <= 24
-    assert all(len(line) <= width and line.isprintable() for line in lines)
-    assert any(line.split()[0] == f"*{suspect}" for line in lines)
 
 
 def without(signal, reports):
@@ -345,105 +330,6 @@ def test_jitter_is_no_finding(ranks, scale):
         diagnose(simulate(ranks, 60 + 9 * seed, scale=scale, jitter=0.1, seed=seed)).findings
         for seed in range(8)
     )
-
-
-def tokens(rank, step):
-    return random.Random(f"{rank} {step}").choice([32, 64, 128, 256, 384])
-
-
-@pytest.mark.parametrize("power", [1, 2])
-@pytest.mark.parametrize("ranks", [2, 4, 16])
-def test_uneven_batches_blame_no_machine(ranks, power):
-    def seconds(rank, step):
-        return 0.2 * (tokens(rank, step) / 384) ** power
-
-    finding = only_finding(simulate(ranks, 200, lambda *at: {"work": tokens(*at), "forward": seconds(*at)}))
-
-    by_step = [[seconds(rank, step) for rank in range(ranks)] for step in range(160, 201)]
-    assert (finding.reason, finding.rotating) == ("more_work", True)
-    assert finding.seconds_per_step == pytest.approx(
-        sum(max(each) - sum(each) / ranks for each in by_step) / 41, rel=0.15
-    )
-
-
-@pytest.mark.parametrize("varies", [False, True])
-def test_a_rank_with_larger_batches_is_told_from_one_on_a_slower_machine(varies):
-    def finding_with(size, slowness):
-        def extra(rank, step):
-            work = (100 + varies * tokens(0, step) / 8) * (size if rank == 2 else 1)
-            return {"work": work, "forward": 0.001 * work * (slowness if rank == 2 else 1)}
-
-        finding = only_finding(simulate(extra=extra))
-        return finding.ranks, finding.reason
-
-    assert finding_with(1.5, 1) == ([2], "more_work")
-    assert finding_with(1, 1.5) == ([2], "slower_machine")
-
-
-def test_batches_that_grow_on_one_rank_while_the_whole_job_speeds_up_blame_no_machine():
-    def extra(rank, step):
-        work = 130 if rank == 1 and step > 280 else 100
-        return {"work": work, "forward": 0.001 * work + 0.03 * (step <= 280)}
-
-    assert only_finding(simulate(extra=extra)).reason == "more_work"
-
-
-def test_a_slow_machine_is_found_among_uneven_batches_and_neither_is_claimed_without_shapes():
-    def extra(rank, step):
-        return {"work": tokens(rank, step), "forward": 0.0003 * tokens(rank, step) + 0.06 * (rank == 1)}
-
-    findings = diagnose(simulate(extra=extra)).findings
-
-    assert {finding.reason: finding.rotating or finding.ranks for finding in findings} == {
-        "slower_machine": [1],
-        "more_work": True,
-    }
-    assert only_finding(simulate(extra=lambda rank, _: {"forward": 0.05 * (rank == 1)})).reason is None
-
-
-@pytest.mark.parametrize(("period", "seconds"), [(50, 1.5), (16, 1.2), (700, 20)])
-def test_rare_slow_steps_are_named_by_their_third_time_at_their_total_cost(period, seconds):
-    def extra(rank, step):
-        return {"input": seconds * (step > 300 and step % period == 0 and rank == step // period % 2)}
-
-    third = (300 // period + 3) * period
-    finding = only_finding(simulate(3, third + 15, extra))
-
-    assert (finding.kind, finding.ranks, finding.cause) == ("spike", [0, 1], "input")
-    assert str(third) in finding.evidence[0]
-    assert only_finding(simulate(3, third + 7 * period, extra)).seconds_per_step == pytest.approx(
-        seconds / period, rel=0.15
-    )
-
-
-def test_slow_steps_that_all_ranks_have_blame_none_and_those_that_have_stopped_are_forgotten():
-    def extra(rank, step):
-        return {"input": 1.0 * (step % 30 == 0 and step < 300)}
-
-    assert (only_finding(simulate(2, 290, extra)).kind, only_finding(simulate(2, 290, extra)).ranks) == (
-        "spike",
-        [],
-    )
-    assert diagnose(simulate(2, 450, extra)).verdict == "healthy"
-
-
-def test_evaluations_show_their_share_and_do_not_clear_a_finding():
-    def extra(rank, step):
-        slow = {"backward": 0.04 * (rank == 1)}
-        return slow | ({"forward": 3.5, "pause": Pause.EVALUATION} if step % 50 == 0 else {})
-
-    for steps in (299, 300, 301, 305):
-        diagnosis = diagnose(simulate(2, steps, extra))
-
-        assert [finding.ranks for finding in diagnosis.findings] == [[1]]
-        assert diagnosis.pause_shares == {"evaluation": pytest.approx(1 / 3, rel=0.1)}
-        assert diagnosis.mean_step_seconds == pytest.approx(0.21, rel=0.05)
-
-
-def test_a_skipped_optimizer_step_is_no_slow_step():
-    doubled = {name: 1.1 * seconds for name, seconds in USUAL.items()} | {"passes": 2}
-
-    assert diagnose(simulate(extra=lambda _, step: doubled if step % 9 == 0 else {})).verdict == "healthy"
 
 
 @pytest.mark.parametrize("ranks", [1, 4])

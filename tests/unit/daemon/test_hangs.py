@@ -6,12 +6,7 @@ import json
 import pytest
 
 from gpuprof_protos.formats.vitals import Call, Group, Standstill
-from tests.support.simulated import NOW, diagnose, report
-
-
-def only_finding(reports):
-    (finding,) = diagnose(reports).findings
-    return finding
+from tests.support.simulated import NOW, diagnose, only_finding, report
 
 
 def stalled(rank, groups, quiet=12.0, moving=False, idle=None, **more):
@@ -56,6 +51,13 @@ def test_a_rank_that_waits_for_the_culprit_in_another_group_is_not_blamed():
     culprit = stalled(3, [Group("0", 6), Group("pair", 2)])
 
     assert only_finding([waiting(0), waiting(1), victim, culprit]).ranks == [3]
+
+
+def test_a_waiting_rank_that_misses_a_few_heartbeats_is_not_blamed():
+    stall = Standstill(NOW - 12, False, ["all_reduce (torch/distributed/distributed_c10d.py:1)"])
+    held_up = report(0, 4, quiet=12, silent=4, stall=stall, groups=[Group("0", 7, "all_reduce", 7)])
+
+    assert only_finding([held_up, waiting(1), stalled(2, [Group("0", 6)]), waiting(3)]).ranks == [2]
 
 
 def test_when_all_have_arrived_no_rank_is_blamed():

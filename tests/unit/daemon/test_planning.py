@@ -1,7 +1,9 @@
 import pytest
 
 from gpuprof_daemon.coordinator import planning
+from gpuprof_protos.errors import UsageError
 from gpuprof_protos.v1.node_pb2 import Progress, Rank
+from tests.support.simulated import report
 
 
 @pytest.mark.parametrize(
@@ -42,3 +44,11 @@ def test_a_duration_rounds_up_to_whole_steps():
     spec = planning.CaptureSpec(duration_seconds=5)
 
     assert [spec.steps_at(seconds) for seconds in (2, 2.5, 60)] == [3, 2, 1]
+
+
+def test_two_launches_of_one_name_on_different_nodes_are_not_mixed():
+    first, second = (report(0, 1).rank for _ in "ab")
+    second.host = "other"
+
+    with pytest.raises(UsageError, match="h and other"):
+        planning.choose_job([first, second], None)

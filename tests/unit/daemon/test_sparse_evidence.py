@@ -4,10 +4,11 @@ import json
 import random
 import statistics
 
+import numpy as np
 import pytest
 
-from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.schedule import next_sampled_step
+from gpuprof_analysis.diagnosis.speed import noise
 from gpuprof_protos.formats.ledger import ENTRY_RECORDS, ESTIMATED, Pause
 from gpuprof_protos.formats.vitals import INPUT, OTHER, WAIT
 from tests.support.simulated import diagnose, simulate
@@ -39,10 +40,10 @@ def test_a_job_whose_batches_have_just_become_uneven_is_never_called_healthy():
     assert "healthy" not in {with_uneven_batches(seed, 20)[0].verdict for seed in range(30)}
 
 
-MEASURED = [next_sampled_step(after, 5) for after in (1060, 1110)]
+MEASURED = [next_sampled_step(after, 6) for after in (1023, 1087)]
 UNMEASURED = [
     next(step for step in range(after, after + 9) if next_sampled_step(step - 1, 3) != step)
-    for after in (950, 1000, 1050)
+    for after in (840, 930, 1010)
 ]
 
 
@@ -52,7 +53,7 @@ def with_delays(seconds_by_step, phase="input", **more):
     def extra(rank, step):
         return {phase: 5 * seconds_by_step.get(step, 0) * (rank == 1)} | (more if step in MEASURED else {})
 
-    return simulate(3, 1200, extra, scale=0.2)
+    return simulate(3, 1200, extra, scale=0.2, stack_samples=False)
 
 
 def sample_in_input(report, steps):
@@ -70,11 +71,6 @@ def sample_in_input(report, steps):
 def note_samples(report, steps, phase):
     sightings = {"sightings": [[step, -1, phase, 0.4] for step in steps]}
     report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | sightings).encode()
-
-
-@pytest.fixture(autouse=True)
-def in_a_process_group(monkeypatch):
-    monkeypatch.setattr(probes, "in_group", True)
 
 
 def test_a_slow_step_that_nothing_saw_counts_with_the_others_of_its_length():
@@ -133,6 +129,35 @@ def test_the_first_word_on_a_rank_that_is_late_in_every_step_has_its_whole_cost(
 
     assert first.summary.startswith("rank 1 is slow")
     assert first.seconds_per_step == pytest.approx(2 * (fault.get("forward") or fault["input"]), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("losses", "is_new"),
+    [([0] * 50 + [50] * 10, True), ([5, 0, 7, 1] * 6 + [21, 13, 28] * 15, True), ([0, 50, 50] * 20, False)],
+    ids=["under a fifth of the window", "among jitter", "often"],
+)
+def test_a_loss_that_has_just_begun_is_told_from_one_that_comes_and_goes(losses, is_new):
+    assert noise.is_new(np.array(losses)) == is_new
+
+
+def test_the_jobs_own_python_is_not_priced_by_stack_samples_from_before_it_slowed():
+    def after(steps):
+        (report,) = simulate(
+            1,
+            200 + steps,
+            lambda _, step: {"forward": 0.02 * (step > 200)},
+            lambda _: {"work": "w/"},
+            scale=3,
+        )
+        share = min(steps / 60, 1) / 6
+        notes = {"locations": ["log (/job/a.py:7)"], "sightings": [[0, 0, OTHER, 20 * share]]}
+        notes |= {"sampled_seconds": 20, "samples": 200}
+        report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | notes).encode()
+        return diagnose([report]).findings
+
+    (first,) = next(filter(None, map(after, range(10, 60))))
+
+    assert (first.location.function, first.seconds_per_step) == ("log", pytest.approx(0.06, rel=0.15))
 
 
 def test_hiccups_in_a_job_that_has_just_slowed_are_no_spike():

@@ -1,7 +1,7 @@
 """From the ledgers of one job to its findings, each with what removing its cause would gain."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_en
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_analysis.diagnosis.speed.window import Window
-from gpuprof_analysis.diagnosis.speed.wording import a_step
+from gpuprof_analysis.diagnosis.speed.wording import a_step, ranks_are
 from gpuprof_protos.grouping import group_by
 from gpuprof_protos.text.ranks import name_ranks
 
@@ -67,7 +67,16 @@ def account_for(ledgers: Sequence[Ledger], *, coupled: bool, one_look: bool = Fa
     if coupled:
         _compare_with_past(ledgers, account, doubted, "the job")
     account.findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
+    account.unseen[:0] = _awaited(account)
     return account
+
+
+def _awaited(account: Account) -> Iterator[str]:
+    if account.newly_late:
+        late = ranks_are(sorted(account.newly_late))
+        yield f"{late} late on the last few steps, too few to judge; try again shortly"
+    if account.has_unpriced_work:
+        yield "the ranks' batches differ in size, but too few steps show what that costs"
 
 
 def _merge(part: Account, account: Account) -> None:
@@ -75,6 +84,8 @@ def _merge(part: Account, account: Account) -> None:
     account.unseen += [each for each in part.unseen if each not in account.unseen]
     account.remarks += [each for each in part.remarks if each not in account.remarks]
     account.pause_shares |= part.pause_shares
+    account.newly_late |= part.newly_late
+    account.has_unpriced_work |= part.has_unpriced_work
     account.needs_capture |= part.needs_capture
     account.mean_step_seconds = part.mean_step_seconds or account.mean_step_seconds
 
@@ -110,7 +121,7 @@ def _account_for_group(
     late_ranks.find_heavy_stage(window, account)
     doubted = imbalance.find_imbalance(window, account)
     if any(each.kind == "straggler" for each in account.findings):
-        account.unseen = [each for each in account.unseen if not each.endswith(late_ranks.TOO_NEW)]
+        account.newly_late.clear()
     waste.find_waste(window, account)
     device_syncs.account_for_syncs(window, account)
     for each, cost in costs:
@@ -133,7 +144,7 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
             steady.evidence.append(f"for the same cause, rare slow steps lose another {share}")
             steady.seconds_per_step = (steady.seconds_per_step or 0) + cost
             return
-    if spike.ranks and any(each.endswith(late_ranks.TOO_NEW) for each in account.unseen):
+    if spike.ranks and account.newly_late:
         return  # These steps may only be the first sign of a steady fault.
     if window.noise.one_look or len(losses) >= spikes.TIMES_FOR_A_RATE:
         account.findings.append(spike)
@@ -157,6 +168,9 @@ def _compare_with_past(
         _date(max(steady, key=lambda each: each.seconds_per_step or 0), rise)
         return
     finding = slowdown.explain(rise, ledgers, subject) if rise.fills_window else None
+    if not (rise.fills_window or ledgers[0].marks_forward):
+        # Only stack samples price the job's own Python there, and many are from before the rise.
+        account.findings = [each for each in account.findings if each.cause != "host"]
     if finding and doubted and (doubted.seconds_per_step or 0) > rise.cost / 2 and finding.cause != "cpu":
         finding = (
             _date(doubted, rise)
@@ -164,9 +178,7 @@ def _compare_with_past(
             else finding
         )
     # Comparing a rank with its peers says more than its past does, so that is waited for.
-    is_pending = (
-        finding and finding.ranks and any(each.endswith(late_ranks.TOO_NEW) for each in account.unseen)
-    )
+    is_pending = finding and finding.ranks and account.newly_late
     if finding is None or ((finding.cause == "cpu" or is_pending) and rise.lasted_seconds < _PASSING_SECONDS):
         account.unseen.append(f"{rise}; it is too soon to say why, so try again within a minute")
         return
@@ -178,7 +190,7 @@ def _compare_with_past(
         account.findings.remove(same)
     account.findings.append(finding)
     if finding is doubted:
-        account.unseen = [each for each in account.unseen if each != imbalance.UNPRICED]
+        account.has_unpriced_work = False
 
 
 def _came_with(finding: SpeedFinding, rise: slowdown.Rise, ledgers: Sequence[Ledger]) -> bool:

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.late_ranks import TOO_NEW
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Account, Flags, Floats, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import FORWARD, WAIT
 from gpuprof_protos.text.ranks import name_ranks
 
-UNPRICED = "the ranks' batches differ in size, but too few steps show what that costs"
 # Equal batches lose no more than this, which is the error of the arithmetic.
 _ROUNDING_SECONDS = 1e-5
 
@@ -54,7 +52,7 @@ def _find_uneven_work(window: Window, better: Floats, gain: Floats, account: Acc
     ]
     is_brief = len(gain) < noise.FEWEST_STEPS and not window.noise.one_look
     if is_brief or not window.noise.is_real(gain, window.step_seconds):
-        account.unseen.append(UNPRICED)
+        account.has_unpriced_work = True
         return finding
     account.findings.append(finding)
     window.own = better
@@ -89,8 +87,7 @@ def _is_a_new_straggler(window: Window, last: Flags, gain: Floats, account: Acco
     """Whether one rank has just become late in every step. Until that fills the window, it looks uneven."""
     if window.noise.one_look or last.sum() != 1 or not noise.is_new(gain):
         return False
-    if (note := f"{wording.ranks_are(window.table.ranks[last].tolist())} {TOO_NEW}") not in account.unseen:
-        account.unseen.append(note)
+    account.newly_late.update(window.table.ranks[last].tolist())
     return True
 
 

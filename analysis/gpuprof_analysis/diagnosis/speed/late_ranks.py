@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, Ints, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.slowdown import FEWEST_SPANS
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, OPTIMIZER, OTHER, PHASES, WAIT
 from gpuprof_protos.grouping import group_by
@@ -17,8 +18,9 @@ from gpuprof_protos.text.frames import Location
 from gpuprof_protos.text.ranks import name_ranks
 from gpuprof_protos.text.units import format_seconds
 
-TOO_NEW = "late on the last few steps, too few to judge; try again shortly"
 _COMPUTE = [FORWARD, BACKWARD, OPTIMIZER]
+# A past in which the rank waited for more than this share of its cost had some other trouble.
+_MOST_HIDDEN_WAITING = 1 / 3
 
 
 def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
@@ -35,8 +37,7 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
         return
     if not is_late.any():
         if (begun := peers[noise.has_begun(excess - crowding, window.step_seconds)]).size:
-            late = wording.ranks_are(window.table.ranks[begun].tolist())
-            account.unseen.append(f"{late} {TOO_NEW}")
+            account.newly_late.update(window.table.ranks[begun].tolist())
         elif window.noise.is_real(excess, window.step_seconds, chances=chances, allowance=window.doubt).any():
             account.unseen.append(wording.hidden_by_crowding(float(np.median(window.delays[peers]))))
         return
@@ -47,6 +48,7 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
     others = peers[~is_late]
     rows, cost = _worst_of(window, peers[is_late], better)
     if noise.costs_enough(cost := min(cost, window.waiting(np.setdiff1d(peers, rows))), window.step_seconds):
+        cost = _less_usual_waiting(window, rows[0], others, cost)
         extra, heavier = (window.own - better).mean(1), set(peers[is_heavier].tolist())
         causes = group_by(rows.tolist(), lambda row: (row in heavier, _main_phase(extra[row])))
         for (has_more_work, phase), alike in causes.items():
@@ -74,6 +76,26 @@ def _worst_of(window: Window, late: Ints, better: Floats) -> tuple[Ints, float]:
         if noise.costs_enough(gain := float(window.noise.level(window.gain(repaired))), window.step_seconds):
             break
     return rows, gain
+
+
+def _less_usual_waiting(window: Window, late: int, others: Ints, cost: float) -> float:
+    """The cost, less the waiting that would come back with the repair, if the rank's past shows that.
+
+    Ranks that are level wait for each other's jitter and messages. A late rank finds all that done.
+    """
+    if window.table.hides_waits:
+        return cost
+    times = window.times[others].mean(0)
+    own, waiting = map(float, window.noise.level(np.stack([times.sum(-1) - times[:, WAIT], times[:, WAIT]])))
+    as_fast = [
+        span.phases[WAIT]
+        for span in window.ledger(late).history()
+        if span.sampled_steps and abs(sum(span.phases) - span.phases[WAIT] - own) < cost / 4
+    ]
+    if len(as_fast) < FEWEST_SPANS:
+        return cost
+    gain = waiting - float(np.median(as_fast))
+    return gain if 0 < cost - gain < _MOST_HIDDEN_WAITING * cost else cost
 
 
 def _excess(times: Floats) -> Floats:

@@ -64,6 +64,10 @@ class Account:
     findings: list[SpeedFinding] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
     """Why the ledgers do not cover the time. With any of these, the job cannot be called healthy."""
+    newly_late: set[int] = field(default_factory=set)
+    """The ranks that have been late for too few steps to be judged."""
+    has_unpriced_work: bool = False
+    """The ranks' batches are uneven, at a cost that is not yet known."""
     needs_capture: bool = False
     """A capture would show what is unseen, and waiting would not."""
     remarks: list[str] = field(default_factory=list)

@@ -34,7 +34,7 @@ class Noise:
         oldest, since = series[..., :block].mean(-1), series[..., 2 * block :]
         # Where the loss varies from step to step, a block can also be low by luck.
         luck = 2 * since.std(-1) / np.sqrt(block)
-        is_new = since.mean(-1) - oldest > np.maximum(since.mean(-1) / 2, luck)
+        is_new = since.mean(-1) - oldest > np.maximum(since.mean(-1) / 4, luck)
         return np.asarray(np.where(is_new, since.mean(-1), series.mean(-1)))
 
     def is_real(
@@ -76,9 +76,9 @@ def has_begun(series: Floats, step_seconds: float) -> Flags:
 
 
 def is_new(series: Floats) -> bool:
-    """Whether the loss has begun within these steps: the newest all have it, and none of the oldest."""
+    """Whether the loss has begun within these steps: most of the newest have it, and the oldest do not."""
     oldest, *_, newest = np.array_split(series, _BLOCKS)
-    return bool(max(oldest.max(), 0) < newest.min() / 2)
+    return bool(max(oldest.mean(), 0) < np.median(newest) / 3)
 
 
 def costs_enough(seconds: Floats | float, step_seconds: float) -> Flags:

@@ -49,8 +49,7 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     """What slow steps lost, and which of the table's steps those are."""
     walls, usual = table.times.sum(-1), table.usual_wall[:, None]
     by_work = table.seconds_for_work.max(0)
-    # A step that holds the passes of two, as when GradScaler skips one, is two steps.
-    joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
+    joined = _joined(table, walls)
     slow_on = (walls - (by_work - np.median(by_work[table.shared])) > SLOW_FACTOR * usual) & table.present
     paused = (table.pauses != Pause.NONE).any(0)
     is_slow = (slow_on & ~joined).any(0) | paused
@@ -67,6 +66,17 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
     parts = ((part, usual_near[run[0]]) for run in known for part in _apart_from_pause(table, run, paused))
     return [loss for run, near in parts for loss in _losses(table, run, near, is_slow)], left_out
+
+
+def _joined(table: Table, walls: Floats) -> Flags:
+    """The steps that hold the passes of two, as when GradScaler skips one.
+
+    The passes of a step that was not measured are unknown, so it is taken for one of those by its length.
+    """
+    joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
+    if joined.any():
+        joined |= ~table.measured & (np.abs(walls - np.median(walls[joined])) < table.usual_wall[:, None] / 2)
+    return np.asarray(joined)
 
 
 def _runs(steps: Ints, is_slow: Flags) -> list[list[int]]:

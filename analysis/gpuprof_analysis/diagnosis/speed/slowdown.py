@@ -15,7 +15,7 @@ from gpuprof_protos.text.ranks import name_ranks
 from gpuprof_protos.text.units import format_seconds
 
 # A past is a few separate looks at the job, so that its spread is known, and so is the time since.
-_FEWEST_SPANS = 4
+FEWEST_SPANS = 4
 # Ranks that wait for each other have the same step times, and a few of them show what grew.
 _RANKS_ASKED = 16
 
@@ -43,15 +43,15 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
     """A rise of the latest steps above the slow end of the job's earlier ones."""
     counts = list(itertools.accumulate(span.steps for span in reversed(spans)))
     start = len(spans) - 1 - int(np.searchsorted(counts, window_steps / 2))
-    if start < _FEWEST_SPANS:
+    if start < FEWEST_SPANS:
         return None
     level = _quantile(spans[start:], 0.5)
     start = _onset(spans, _quantile(spans[:start], 0.1), level)
     start = _onset(spans, _quantile(spans[:start], 0.5), level) if start else 0
     before, after = spans[:start], spans[start:]
-    if len(before) < _FEWEST_SPANS or not after:
+    if len(before) < FEWEST_SPANS or not after:
         return None
-    recent = after[-max(1 + int(np.searchsorted(counts, window_steps)), _FEWEST_SPANS) :]
+    recent = after[-max(1 + int(np.searchsorted(counts, window_steps)), FEWEST_SPANS) :]
     # The median alone would flip where long and short steps alternate, and the mean would follow pauses.
     for pace in (_typical, _mean):
         series = np.minimum(list(map(pace, recent)), SLOW_FACTOR * level) - min(
@@ -60,8 +60,12 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
         if not noise.Noise().is_real(series, level):
             return None
     steps, lasted = sum(span.steps for span in after), sum(span.seconds for span in after)
-    fills_window = steps >= window_steps and len(after) >= _FEWEST_SPANS
+    fills_window = steps >= window_steps and len(after) >= FEWEST_SPANS
     rise = Rise(after[0].first_step, _quantile(before, 0.5), _quantile(recent, 0.5), lasted, fills_window)
+    # A few long spans that were a little slow can outweigh the short ones of a far larger rise.
+    if (newest := min(map(_typical, after[-2:]))) - rise.after > max(rise.cost, noise.LEAST_SHARE * newest):
+        since = spans[_onset(spans, rise.after, newest) :]
+        return Rise(since[0].first_step, rise.before, newest, sum(span.seconds for span in since), False)
     # Spans get shorter when the pace changes, so most of them can be slow before most steps are.
     return rise if noise.costs_enough(rise.cost, rise.after) else None
 
