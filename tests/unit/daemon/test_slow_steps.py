@@ -51,3 +51,17 @@ def test_a_skipped_optimizer_step_is_no_slow_step(scale):
     reports = simulate(steps=1000, extra=lambda _, step: doubled if step % 9 == 0 else {}, scale=scale)
 
     assert diagnose(reports).verdict == "healthy"
+
+
+@pytest.mark.parametrize("scale", [0.15, 0.25, 1])
+def test_a_long_task_that_all_ranks_have_costs_only_what_one_takes_longer_for_it(scale):
+    def extra(rank, step):
+        return {"other": (16 + 32 * rank) * 0.1 * (step % 16 == 0)}
+
+    diagnosis = diagnose(simulate(2, 1500, extra, scale=scale))
+
+    assert [(each.ranks, each.seconds_per_step) for each in diagnosis.findings] == [
+        ([1], pytest.approx(0.2 * scale, rel=0.1)),
+        ([], pytest.approx(0.1 * scale, rel=0.1)),
+    ]
+    assert not diagnosis.notes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import wording
+from gpuprof_analysis.diagnosis.speed import estimates, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints, Ledger
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, SLOW_FACTOR, Pause
@@ -53,6 +53,7 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     slow_on = (walls - (by_work - np.median(by_work[table.shared])) > SLOW_FACTOR * usual) & table.present
     paused = (table.pauses != Pause.NONE).any(0)
     is_slow = (slow_on & ~joined).any(0) | paused
+    estimates.divide_like_measured(table, is_slow & ~paused)
     runs = [run for run in _runs(table.steps, is_slow) if len(run) <= _LONGEST_RUN]
     if sum(table.shared[run].any() for run in runs) > _RAREST_SHARE * np.ptp(table.steps[table.shared]):
         runs = [run for run in runs if paused[run].any()]
@@ -180,9 +181,11 @@ def _built_up(table: Table, wait: Loss, waiter: int, before: slice) -> Loss:
 
 
 def _is_model_work(ledger: Ledger, phase: int, steps: list[int]) -> bool:
-    seen = [each for each in ledger.notes.sightings if each.step in steps]
+    # Samples in the backward pass say nothing here, since a rank waits for the others inside it.
+    telling = [each for each in ledger.notes.sightings if each.step and each.phase in (FORWARD, OTHER)]
+    seen = [each for each in telling if each.step in steps] or telling
     outside = sum(each.seconds for each in seen if each.phase == OTHER)
-    inside = sum(each.seconds for each in seen if each.phase in (FORWARD, BACKWARD))
+    inside = sum(each.seconds for each in seen if each.phase == FORWARD)
     return phase == BACKWARD or (
         phase in (FORWARD, OTHER) and (inside > outside if seen else phase == FORWARD)
     )

@@ -12,7 +12,7 @@ from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.table import Table
-from gpuprof_protos.formats.ledger import COMPILE, Pause
+from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW, Pause
 from gpuprof_protos.formats.vitals import GC, WAIT
 from gpuprof_protos.grouping import flat, group_by
 from gpuprof_protos.text.ranks import name_ranks
@@ -22,6 +22,8 @@ from gpuprof_protos.text.units import format_seconds
 TIMES_FOR_A_RATE = 3
 # What has not come again after this many of its longest gaps has stopped.
 _GAPS_TO_FORGET = 3
+# Further back a ledger has kept only the slow steps that happened to be measured.
+_MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
 _MOST_NAMED = 6
 # Delays with one cause mostly differ by less than this factor.
 _SAME_LENGTH = 1.5
@@ -32,14 +34,14 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
 
     A burst of hiccups is spread over `least_steps`, unless it costs enough even then.
     """
-    steps, now = sorted({loss.step for loss in losses}), int(table.steps[-1])
+    steps, now = sorted({loss.step for loss in losses})[-_MOST_TIMES_FOR_A_RATE:], int(table.steps[-1])
     gaps = [later - earlier for earlier, later in itertools.pairwise(steps)]
     span: float = now - min(ledger.first_step for ledger in table.ledgers)
     if len(steps) >= TIMES_FOR_A_RATE:
         if now - steps[-1] > _GAPS_TO_FORGET * max(gaps):
             return 0.0
         span = max(len(steps) * statistics.fmean(gaps), now - steps[0])
-    lost = sum(loss.seconds for loss in losses)
+    lost = sum(loss.seconds for loss in losses if loss.step >= steps[0])
     matters = noise.costs_enough(lost / max(least_steps, 1), float(np.median(table.usual_wall)))
     return lost / max(span, 1 if matters and len(steps) >= TIMES_FOR_A_RATE else least_steps, 1)
 
