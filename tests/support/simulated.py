@@ -83,7 +83,7 @@ class _Stacks:
                     gap * self._choices.uniform(0.5, 1.5), self._choices.uniform(0.9, 1.1)
                 )
 
-    def lines_of(self, step):
+    def lines_of(self, step, step_seconds):
         return self._by_step[step].most_common(3)
 
 

@@ -206,7 +206,7 @@ class Draft:
     pauses: dict[int, Pause] = field(default_factory=dict)
     compile_seconds: dict[int, float] = field(default_factory=dict)
     slow_steps: list[int] = field(default_factory=list)
-    lines_of: Callable[[int], Lines] = field(default=lambda step: [])
+    lines_of: Callable[[int, float], Lines] = field(default=lambda step, step_seconds: [])
     _bytes_of_lines: int = 0
 
     def add_sightings(self, step: int, lines: Lines) -> None:

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from unittest import mock
 
 import pytest
 
@@ -14,11 +15,13 @@ from gpuprof_agent.telemetry import span_log
 from gpuprof_agent.telemetry.page_writer import PageWriter
 from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.publisher import Publisher
+from gpuprof_agent.telemetry.signals import functions
 from gpuprof_agent.telemetry.signals.memory import Memory
+from gpuprof_agent.telemetry.stack_samples import Seen
 from gpuprof_protos.formats import page
 from gpuprof_protos.formats.ledger import ENTRY_RECORDS
 from gpuprof_protos.formats.manifest import RECORDING
-from gpuprof_protos.formats.vitals import GC, MOST_SPANS, PHASES, Span, unpack_spans
+from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, MOST_SPANS, PHASES, Span, unpack_spans
 
 USUAL = [0.1] * 10
 
@@ -154,6 +157,28 @@ def test_a_change_of_pace_drops_the_samples_from_before_it_and_keeps_those_since
 
     assert train(0.3, 80) == 100
     assert train(0.5, 18) == pytest.approx(2 * 18, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("looks", "phase"),
+    [
+        ({0.2: INPUT, 1.25: BACKWARD}, INPUT),
+        ({0.02: FORWARD, 1.25: BACKWARD}, BACKWARD),
+        ({0.2: INPUT, 1.0: BACKWARD}, BACKWARD),
+    ],
+)
+def test_a_sample_at_the_edge_of_a_slow_step_does_not_outweigh_one_inside_its_delay(
+    steady, monkeypatch, looks, phase
+):
+    began = steady.now
+    for after, seen_in in looks.items():
+        monkeypatch.setattr(functions, "look_at", mock.Mock(return_value=Seen(seen_in, "", False, False)))
+        steady.now = began + after
+        steady.publisher.sample(0.0)
+
+    assert steady.publishes_after([began + 1.3 - steady.now])
+    slow = [each for each in steady.publisher.latest.notes.sightings if each.step == steady.steps.number]
+    assert slow[0].phase == phase
 
 
 def restless_steps(beat):

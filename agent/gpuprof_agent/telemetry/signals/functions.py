@@ -45,6 +45,8 @@ class Functions(Signal):
         self._sampled_at = time.monotonic()
         self._recent: deque[tuple[int, _Sample]] = deque(maxlen=_MOST_SAMPLES)
         self._by_step: dict[int, list[_Sample]] = {}
+        self._last_looks: dict[int, float] = {}
+        """For how long each of those steps had run at its last sample."""
         self._evaluations: set[int] = set()
 
     def sample(self, late_seconds: float) -> None:
@@ -86,12 +88,14 @@ class Functions(Signal):
             weight = CLOSE_SAMPLE_SECONDS * (1 + late_seconds / gap)
             self._recent.append((step, _Sample(seen.location, phase, weight)))
         self._by_step.setdefault(step, []).append(_Sample(seen.location, phase, min(seconds, running)))
+        self._last_looks[step] = running
         if len(samples := self._by_step[step]) > _MOST_SAMPLES:  # A hang can last for days.
             samples[:] = [_Sample(*line, total) for line, total in _busiest(samples, _MOST_LINES)]
         if seen.evaluates:
             self._evaluations.add(step)
         if len(self._by_step) > _MOST_STEPS:
             del self._by_step[oldest := next(iter(self._by_step))]
+            del self._last_looks[oldest]
             self._evaluations.discard(oldest)
 
     def fill(self, draft: Draft) -> None:
@@ -105,8 +109,15 @@ class Functions(Signal):
         recent = [sample for _, sample in self._recent]
         draft.notes.sampled_seconds, draft.notes.samples = sum(each.seconds for each in recent), len(recent)
         draft.add_sightings(0, _busiest(recent, _MOST_LINES))
-        draft.lines_of = lambda step: _busiest(self._by_step.get(step, ()), _LINES_OF_A_SLOW_STEP)
+        draft.lines_of = self._lines_of
         draft.pauses |= dict.fromkeys(self._evaluations, Pause.EVALUATION)
+
+    def _lines_of(self, step: int, step_seconds: float) -> Lines:
+        samples, usual = self._by_step.get(step, []), self._typical_seconds
+        # A sample that close to the end may have found the usual work that follows the delay.
+        if len(samples) > 1 and step_seconds - self._last_looks[step] < usual:
+            samples = [*samples[:-1], samples[-1]._replace(seconds=min(samples[-1].seconds, usual))]
+        return _busiest(samples, _LINES_OF_A_SLOW_STEP)
 
 
 def _busiest(samples: Iterable[_Sample], most: int) -> Lines:

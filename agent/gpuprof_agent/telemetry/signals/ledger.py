@@ -107,7 +107,7 @@ class Ledger(Signal):
         for count, seconds, collected in delays:
             if seconds > SLOW_FACTOR * typical > 0:
                 step, excess = steps.number_of(count), seconds - typical
-                lines, phases = draft.lines_of(step), list(self._usual)
+                lines, phases = draft.lines_of(step, seconds), list(self._usual)
                 is_gc = collected > excess / 2
                 phases[GC if is_gc else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
                 saved = any(
