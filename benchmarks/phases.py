@@ -16,8 +16,8 @@ from benchmarks.timing import run_timed
 from gpuprof_protos.grouping import group_by
 from tests.support.machine import BIN, Machine
 
-# Steps of 0.15 s are the shortest that are all measured, and those of 0.3 s get more samples too.
-KINDS = ("0.02", "0.05", "0.1", "0.15", "0.3", "2", "0.02,restless", "0.15,restless")
+# All steps are measured from 0.15 s, or 0.18 s at a restless pace, and those of 0.3 s get more samples too.
+KINDS = ("0.02", "0.05", "0.1", "0.15", "0.3", "2", "0.02,restless", "0.18,restless")
 BLOCKS, BLOCK_SECONDS = 8, 6
 
 

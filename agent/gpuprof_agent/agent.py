@@ -168,7 +168,8 @@ class Agent:
                 self._create_socket_and_page()
 
     def _create_socket_and_page(self) -> None:
-        self._server.listen()
+        if not self._server.is_reachable():
+            self._server.listen()
         self._page.create_file()
 
     def heartbeat(self) -> None:

@@ -21,6 +21,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpuprof_agent.startup import lifecycle
+from gpuprof_agent.telemetry.allowance import Need
 from gpuprof_agent.telemetry.phases import probes
 
 RANKS = 2
@@ -84,7 +85,7 @@ class Rank:
 
     def spend_savings(self) -> None:
         """As the first minutes of a restless job do."""
-        while self._agent._publisher._attention._allowance.take(1, urgent=True):
+        while self._agent._publisher._attention._allowance.take(1, Need.SLOWDOWN):
             pass
 
     def added_to_steps(self, seconds: float) -> list[float]:

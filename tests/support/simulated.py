@@ -111,7 +111,8 @@ def _record(rows, cpu_delay, stacks):
             continue
         since_beat, beats = 0, beats + 1
         attention.follow_pace(typical)
-        if ledger.has_news(typical) or attention.is_close or beats >= 5 or number == len(rows):
+        is_due = attention.is_close or beats >= 5 or number == len(rows)
+        if (ledger.has_details(typical) and not is_due and attention.affords_page()) or is_due:
             waiting, beats, typical = lengths[first - 1 : number], 0, steps.typical_seconds()
             collected = sum(each[GC] for each, _ in rows[first - 1 : number])
             times = (sum(waiting), statistics.median(waiting), collected, cpu_delay(number) * len(waiting))

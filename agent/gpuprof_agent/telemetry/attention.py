@@ -3,12 +3,12 @@
 import math
 
 from gpuprof_agent.steps.steps import Steps
-from gpuprof_agent.telemetry.allowance import Allowance
+from gpuprof_agent.telemetry.allowance import Allowance, Need
 
 # So many steps in a row are seldom all this much slower, or faster, by chance. A smaller loss is no finding.
 _STEPS_OF_A_CHANGE, _CHANGE = 6, 0.05
 # A shared machine's speed wanders by less.
-_URGENT_CHANGE = 0.15
+_SLOWDOWN = 0.15
 # From a change of pace until diagnosis has named its cause.
 _CLOSE_LOOK_SECONDS = 15.0
 _EXTRAS_IN_A_CLOSE_SECOND, _EXTRAS_IN_A_SECOND_OF_MEASURING = 3, 2
@@ -41,8 +41,8 @@ class Attention:
             self._close_until = until
         elif min(latest) > (1 + _CHANGE) * typical_seconds or max(latest) < (1 - _CHANGE) * typical_seconds:
             added = until - max(now, self._close_until)
-            urgent = min(latest) > (1 + _URGENT_CHANGE) * typical_seconds
-            if self._allowance.take(_EXTRAS_IN_A_CLOSE_SECOND * added, urgent=urgent):
+            need = Need.SLOWDOWN if min(latest) > (1 + _SLOWDOWN) * typical_seconds else Need.CHANGE_OF_PACE
+            if self._allowance.take(_EXTRAS_IN_A_CLOSE_SECOND * added, need):
                 self._close_until = until
         self.is_close = now < self._close_until
         self.measures_closely = self.is_close or now < self._measuring_until
@@ -57,9 +57,9 @@ class Attention:
             now = self._steps.now()
             until = now + _LENGTHS_UNTIL_A_DELAY_RECURS * min(lost, _MOST_DELAY_SECONDS)
             added = until - max(now, self._measuring_until, self._close_until)
-            if added > 0 and self._allowance.take(_EXTRAS_IN_A_SECOND_OF_MEASURING * added):
+            if added > 0 and self._allowance.take(_EXTRAS_IN_A_SECOND_OF_MEASURING * added, Need.DETAIL):
                 self._measuring_until, self.sample_seconds = until, CLOSE_SAMPLE_SECONDS
 
     def affords_page(self) -> bool:
-        """Whether news that could wait for the next page may have one of its own."""
-        return self.is_close or self._allowance.take(1)
+        """Whether this heartbeat may publish details that could wait for the next page."""
+        return self._allowance.take(1, Need.DETAIL)

@@ -41,6 +41,7 @@ class Publisher:
             except Exception as error:
                 failure.lose_signal(name, error)
         self._samplers, self._watchers = self._guarded("sample"), self._guarded("has_news")
+        self._detail_watchers = self._guarded("has_details")
         self._readers = [
             failure.guarded_as_signal(name, signal.fill)
             for name, signal in self._signals.items()
@@ -75,13 +76,14 @@ class Publisher:
 
     def beat(self) -> None:
         """Publish the page if it is due or there is news, and otherwise only show that the agent runs."""
-        # Signals keep watch in `has_news`, so they are asked even when the page is due.
-        if not self._has_news() and self._beats_to_skip:
+        # Signals keep watch when they are asked, so all are, even when the page is due.
+        details = [watch(self.latest.typical_seconds) for watch in self._detail_watchers]
+        if self._has_news() or not self._beats_to_skip or (any(details) and self._attention.affords_page()):
+            self.publish()
+        else:
             self._beats_to_skip -= 1
             self._take_readings()
             self._page.write_heartbeat()
-        else:
-            self.publish()
 
     def publish(self) -> None:
         self._beats_to_skip, self._unpublished = _BEATS_A_STEADY_PAGE - 1, page.Draft()

@@ -44,6 +44,10 @@ class Signal(abc.ABC):
         """Whether this heartbeat must publish the page. In a steady job only every fifth one does."""
         return False
 
+    def has_details(self, typical_seconds: float) -> bool:
+        """Whether it has news that is worth a page if the rank can afford one, but that can wait."""
+        return False
+
     def sample(self, late_seconds: float) -> None:  # noqa: B027
         """Take a quick look, up to six times a second. The agent's thread had waited so long for the GIL."""
 

@@ -160,21 +160,22 @@ def test_a_change_of_pace_drops_the_samples_from_before_it_and_keeps_those_since
 
 
 @pytest.mark.parametrize(
-    ("looks", "phase"),
+    ("looks", "late", "phase"),
     [
-        ({0.2: INPUT, 1.25: BACKWARD}, INPUT),
-        ({0.02: FORWARD, 1.25: BACKWARD}, BACKWARD),
-        ({0.2: INPUT, 1.0: BACKWARD}, BACKWARD),
+        ({0.2: INPUT, 1.25: BACKWARD}, 0, INPUT),
+        ({0.02: FORWARD, 1.25: BACKWARD}, 0, BACKWARD),
+        ({0.2: INPUT, 1.0: BACKWARD}, 0, BACKWARD),
+        ({0.2: INPUT, 1.25: BACKWARD}, 0.8, BACKWARD),
     ],
 )
 def test_a_sample_at_the_edge_of_a_slow_step_does_not_outweigh_one_inside_its_delay(
-    steady, monkeypatch, looks, phase
+    steady, monkeypatch, looks, late, phase
 ):
     began = steady.now
     for after, seen_in in looks.items():
         monkeypatch.setattr(functions, "look_at", mock.Mock(return_value=Seen(seen_in, "", False, False)))
         steady.now = began + after
-        steady.publisher.sample(0.0)
+        steady.publisher.sample(late * (after > 1))
 
     assert steady.publishes_after([began + 1.3 - steady.now])
     slow = [each for each in steady.publisher.latest.notes.sightings if each.step == steady.steps.number]
@@ -219,6 +220,8 @@ def test_a_job_that_numbers_its_steps_by_its_tokens_is_not_published_on_every_he
         return steady.publishes_after()
 
     assert sum([publishes() for _ in range(800)][300:]) <= 500 * (1 / 5 + 0.2)
+    steady.publishes_after([0.11] * 7)
+    assert steady.publisher.sample_seconds == 0.2, "the pages have left nothing for a close look"
 
 
 def test_a_pause_is_watched_on_every_heartbeat_until_it_ends(steady):

@@ -65,3 +65,12 @@ def test_a_long_task_that_all_ranks_have_costs_only_what_one_takes_longer_for_it
         ([], pytest.approx(0.1 * scale, rel=0.1)),
     ]
     assert not diagnosis.notes
+
+
+def test_an_evaluations_samples_do_not_make_the_model_of_a_stall_that_has_none():
+    def extra(_, step):
+        return {"forward": 15, "pause": Pause.EVALUATION} if step == 50 else {"other": 0.2 * (step % 8 == 0)}
+
+    diagnosis = diagnose(simulate(2, 600, extra, scale=1.5))
+
+    assert [each.seconds_per_step for each in diagnosis.findings] == [pytest.approx(0.3 / 8, rel=0.1)]

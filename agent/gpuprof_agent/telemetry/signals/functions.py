@@ -45,8 +45,8 @@ class Functions(Signal):
         self._sampled_at = time.monotonic()
         self._recent: deque[tuple[int, _Sample]] = deque(maxlen=_MOST_SAMPLES)
         self._by_step: dict[int, list[_Sample]] = {}
-        self._last_looks: dict[int, float] = {}
-        """For how long each of those steps had run at its last sample."""
+        self._last_looks: dict[int, tuple[float, float]] = {}
+        """For how long each of those steps had run at its last sample, and how late that came."""
         self._evaluations: set[int] = set()
 
     def sample(self, late_seconds: float) -> None:
@@ -88,7 +88,7 @@ class Functions(Signal):
             weight = CLOSE_SAMPLE_SECONDS * (1 + late_seconds / gap)
             self._recent.append((step, _Sample(seen.location, phase, weight)))
         self._by_step.setdefault(step, []).append(_Sample(seen.location, phase, min(seconds, running)))
-        self._last_looks[step] = running
+        self._last_looks[step] = running, late_seconds
         if len(samples := self._by_step[step]) > _MOST_SAMPLES:  # A hang can last for days.
             samples[:] = [_Sample(*line, total) for line, total in _busiest(samples, _MOST_LINES)]
         if seen.evaluates:
@@ -115,8 +115,10 @@ class Functions(Signal):
     def _lines_of(self, step: int, step_seconds: float) -> Lines:
         samples, usual = self._by_step.get(step, []), self._typical_seconds
         # A sample that close to the end may have found the usual work that follows the delay.
-        if len(samples) > 1 and step_seconds - self._last_looks[step] < usual:
-            samples = [*samples[:-1], samples[-1]._replace(seconds=min(samples[-1].seconds, usual))]
+        running, late_seconds = self._last_looks.get(step, (0.0, 0.0))
+        if len(samples) > 1 and step_seconds - running < usual:
+            last = samples[-1]
+            samples = [*samples[:-1], last._replace(seconds=min(last.seconds, usual + late_seconds))]
         return _busiest(samples, _LINES_OF_A_SLOW_STEP)
 
 

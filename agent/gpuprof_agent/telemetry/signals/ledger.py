@@ -49,14 +49,14 @@ class Ledger(Signal):
         self._usual = (0.0,) * len(PHASES)
         self._seen = self._offset = self._shift = self._collected_ns = self._pages_owed = 0
 
-    def has_news(self, typical_seconds: float) -> bool:
+    def has_details(self, typical_seconds: float) -> bool:
         """Whether steps were slow by more than a hiccup, which can wait for the next page."""
         if probes.installed:
             self._note_delays(typical_seconds)
         if sum(delay.seconds - typical_seconds for delay in self._delays) >= LEAST_DELAY_SECONDS:
             self._pages_owed = _PAGES_FOR_A_DELAY
         self._pages_owed -= 1
-        return self._pages_owed >= 0 and self._attention.affords_page()
+        return self._pages_owed >= 0
 
     def fill(self, draft: Draft) -> None:
         if not draft.vitals.phases_on:

@@ -68,10 +68,11 @@ class Milestones(Signal):
         self._chore = self._chores.add("milestones", self._look)
 
     def has_news(self, typical_seconds: float) -> bool:
-        if self._published != self._numbering() or time.monotonic() - self._began_at < _NEW_SECONDS:
-            return True
+        return self._published != self._numbering() or time.monotonic() - self._began_at < _NEW_SECONDS
+
+    def has_details(self, typical_seconds: float) -> bool:
         # A job that numbers its steps by the tokens that it has seen changes this in every step.
-        return self._offset != self._steps.number_of(0) and self._attention.affords_page()
+        return self._offset != self._steps.number_of(0)
 
     def _numbering(self) -> tuple[str, int, int]:
         return self._steps.numbering, self._steps.shifted_by, self._steps.fresh_starts

@@ -180,10 +180,21 @@ def _built_up(table: Table, wait: Loss, waiter: int, before: slice) -> Loss:
     )
 
 
+def _repeats_of(ledger: Ledger, steps: list[int]) -> set[int]:
+    walls = ledger.times.sum(1)
+    length = walls[np.isin(ledger.steps, steps)].max(initial=1e-9)
+    return set(
+        ledger.steps[estimates.is_same_length(walls / length) & (ledger.pauses == Pause.NONE)].tolist()
+    )
+
+
 def _is_model_work(ledger: Ledger, phase: int, steps: list[int]) -> bool:
     # Samples in the backward pass say nothing here, since a rank waits for the others inside it.
-    telling = [each for each in ledger.notes.sightings if each.step and each.phase in (FORWARD, OTHER)]
-    seen = [each for each in telling if each.step in steps] or telling
+    telling = [each for each in ledger.notes.sightings if each.phase in (FORWARD, OTHER)]
+    seen = [each for each in telling if each.step in steps]
+    if not seen:
+        repeats = _repeats_of(ledger, steps)
+        seen = [each for each in telling if each.step in repeats]
     outside = sum(each.seconds for each in seen if each.phase == OTHER)
     inside = sum(each.seconds for each in seen if each.phase == FORWARD)
     return phase == BACKWARD or (

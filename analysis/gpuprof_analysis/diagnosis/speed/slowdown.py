@@ -64,8 +64,11 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
     rise = Rise(after[0].first_step, _quantile(before, 0.5), _quantile(recent, 0.5), lasted, fills_window)
     # A few long spans that were a little slow can outweigh the short ones of a far larger rise.
     if (newest := min(map(_typical, after[-2:]))) - rise.after > max(rise.cost, noise.LEAST_SHARE * newest):
-        since = spans[_onset(spans, rise.after, newest) :]
-        return Rise(since[0].first_step, rise.before, newest, sum(span.seconds for span in since), False)
+        start = max(_onset(spans, rise.after, newest), start)
+        lasted = sum(span.seconds for span in spans[start:])
+        return Rise(
+            spans[start].first_step, _quantile(spans[:start], 0.5), newest, lasted, fills_window=False
+        )
     # Spans get shorter when the pace changes, so most of them can be slow before most steps are.
     return rise if noise.costs_enough(rise.cost, rise.after) else None
 
