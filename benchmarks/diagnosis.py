@@ -83,6 +83,9 @@ FAMILIES |= {
     "two_levels": (4, 0.15, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "sharpness_aware": (2, 0.3, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "two_towers": (3, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "federated": (3, 0.12, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
+    "gradient_penalty": (2, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "momentum_encoder": (3, 0.08, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

@@ -277,3 +277,48 @@ def two_towers():
         (towers[0](batch) * towers[1](batch)).sum().backward()
 
     train(towers, work)
+
+
+def federated():
+    """Each rank trains alone on two batches. Rank 0 then gathers the weights, and sends back their mean."""
+    model, loader = Block(0.5), batches(2)
+
+    def work():
+        for _ in range(2):
+            model(next(loader)).sum().backward()
+        weight = model.up.weight.data
+        gathered = [torch.empty_like(weight) for _ in range(plan.ranks)] if plan.rank == 0 else None
+        dist.gather(weight, gathered)
+        if gathered:
+            weight.copy_(torch.stack(gathered).mean(0))
+        dist.broadcast(weight, 0)
+
+    train(model, work)
+
+
+def gradient_penalty():
+    """DDP with a penalty on the gradient of its inputs, and a metric that is averaged as an object."""
+    model, loader = DistributedDataParallel(nn.Sequential(nn.Linear(WIDTH, WIDTH), Block(0.6))), batches()
+
+    def work():
+        score = model(batch := next(loader).requires_grad_()).sum()
+        (slope,) = torch.autograd.grad(score, batch, create_graph=True)
+        (score + slope.square().mean()).backward()
+        dist.all_gather_object([None] * plan.ranks, {"score": score.item()})
+
+    train(model, work)
+
+
+def momentum_encoder():
+    """DDP with buffers, beside a copy that follows its weights and fills a queue of every rank's keys."""
+    student, teacher = DistributedDataParallel(nn.Sequential(Block(0.7), nn.BatchNorm1d(WIDTH))), Block(0.75)
+    loader, queue = batches(), torch.zeros(plan.ranks * WIDTH)
+
+    def work():
+        queries = student(batch := next(loader))
+        with torch.no_grad():
+            teacher.up.weight.lerp_(student.module[0].up.weight, 0.01)
+            dist.all_gather(list(queue.split(WIDTH)), teacher(batch).mean(0))
+        (queries @ queue.view(-1, WIDTH).T.clone()).sum().backward()
+
+    train(student, work)
