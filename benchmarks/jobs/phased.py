@@ -27,10 +27,10 @@ from gpuprof_agent.telemetry.phases import probes
 RANKS = 2
 # A new rank does more for its first 20 s, as one does whose steps have just become slower.
 STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS = 4, 12, 12
-BLOCKS, BLOCK_SECONDS = 6, 6
-TURN_SECONDS, PAIRED_SECONDS = 0.4, 120
-# A restless job has saved up for another close look after this long, so it is measured for whole rounds.
-ROUND_SECONDS = 225
+# In this time a restless job saves up for another close look, and takes it. The others are measured for as
+# long, since a job that had the machine to itself would find its caches warmer.
+MEASURED_SECONDS = 245
+BLOCKS, TURN_SECONDS = 10, 0.4
 PACES, STEPS_AT_A_PACE, SECONDS_AT_A_PACE = (0.8, 1.2), 8, 4
 # Putting the agent in or taking it out slows the next steps.
 STEPS_AFTER_A_SWITCH = 2
@@ -88,12 +88,12 @@ class Rank:
         while self._agent._publisher._attention._allowance.take(1, Need.SLOWDOWN):
             pass
 
-    def added_to_steps(self, seconds: float) -> list[float]:
+    def added_to_steps(self) -> list[float]:
         """What the agent adds to the training thread, from neighbouring runs of steps with and without it."""
         length = max(round(TURN_SECONDS / self._seconds), 4) + STEPS_AFTER_A_SWITCH
         turns = {True: self._with_agent, False: self._without_agent}
         added, choices = [], random.Random(0)
-        for _ in range(round(seconds / (2 * length * self._seconds))):
+        for _ in range(round(MEASURED_SECONDS / (2 * length * self._seconds))):
             # The ranks take opposite turns, so that a change in the machine's speed cancels in their mean.
             first = (choices.random() < 0.5) == bool(distributed.get_rank())
             times = {on: turns[on](length)[STEPS_AFTER_A_SWITCH:] for on in (first, not first)}
@@ -139,11 +139,9 @@ def measure(job: str, number: int) -> None:
     _, new, _ = map(rank.agents_share, (STARTING_SECONDS, NEW_SECONDS, SETTLING_SECONDS))
     if is_restless:
         rank.spend_savings()
-    block = ROUND_SECONDS * 1.1 / BLOCKS if is_restless else BLOCK_SECONDS
-    steady = [rank.agents_share(block) for _ in range(BLOCKS)]
+    steady = [rank.agents_share(MEASURED_SECONDS / BLOCKS) for _ in range(BLOCKS)]
     shares = {"new": [new], "steady": steady, "measured": [rank.measured_share()]}
-    in_steps = rank.added_to_steps(ROUND_SECONDS if is_restless else PAIRED_SECONDS)
-    line = json.dumps([job, shares | {"in_steps": in_steps}])
+    line = json.dumps([job, shares | {"in_steps": rank.added_to_steps()}])
     os.write(1, f"{line}\n".encode())
 
 

@@ -90,8 +90,8 @@ class _CheckingSelector(selectors.PollSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         """Wait until the loop has something to do, and keep the pulse going meanwhile.
 
-        A turn of the loop costs as much as a heartbeat. Its timers also run only after several calls that
-        give up the GIL, so a sample would never fall in the middle of the job's Python.
+        The loop's timers run only after several calls that give up the GIL, so a sample taken by one would
+        never fall in the middle of the job's Python.
         """
         pulse, now = self._pulse, time.monotonic()
         deadline = math.inf if timeout is None else now + timeout
