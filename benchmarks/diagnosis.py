@@ -237,7 +237,7 @@ def _figures(runs: list[Run]) -> Iterator[Figure]:
     )
     for what, name, most in (
         ("first costs that are over 15% off the rise in step time", "cost_error", None),
-        ("settled costs that are over 15% off the rise in step time", "settled_cost_error", None),
+        ("settled costs that are over 15% off the rise in step time", "settled_cost_error", 0),
         ("settled costs that are over 15% off the gain measured by turns", "error_by_turns", 0),
     ):
         errors = [abs(error) for each in right if (error := getattr(each, name)) is not None]
@@ -339,9 +339,8 @@ def _ask_again(run: Run, machine: Machine, client: Client, first_step: int, onse
     _read_times(run, machine)
     _record(run, machine, " settled")
     run.settled_cost_error = _cost_error(run, found, first_step, onset) if found else -1.0
-    if not found or run.fault == "spike":
-        run.error_by_turns = run.settled_cost_error if abs(run.settled_cost_error) > MOST_COST_ERROR else None
-    elif abs(run.settled_cost_error) > MOST_COST_ERROR or os.environ.get("TURNS") == "all":
+    is_doubted = abs(run.settled_cost_error) > MOST_COST_ERROR or os.environ.get("TURNS") == "all"
+    if found and run.fault != "spike" and is_doubted:
         run.error_by_turns = found.seconds_per_step / _gain_by_turns(run, machine) - 1
 
 
