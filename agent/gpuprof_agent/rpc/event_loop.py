@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from gpuprof_agent.rpc.pulse import Pulse
 from gpuprof_agent.runtime import hidden_thread
+from gpuprof_agent.runtime.descriptors import FileIdentity, identity_of
 
 
 class DescriptorsLostError(Exception):
@@ -21,7 +22,7 @@ class DescriptorsLostError(Exception):
 
 class EventLoop(asyncio.SelectorEventLoop):
     def __init__(self, pulse: Pulse) -> None:
-        self._files: dict[socket.socket, tuple[int, int] | None] = {}
+        self._files: dict[socket.socket, FileIdentity | None] = {}
         super().__init__(_CheckingSelector(self, pulse))
         self.set_debug(False)
         self.set_exception_handler(lambda loop, context: None)
@@ -66,12 +67,11 @@ def announces_our_loop(record: logging.LogRecord) -> bool:
     return record.args == (_CheckingSelector.__name__,)
 
 
-def _file_of(owned: socket.socket) -> tuple[int, int] | None:
+def _file_of(owned: socket.socket) -> FileIdentity | None:
     try:
-        info = os.fstat(owned.fileno())
+        return identity_of(owned.fileno())
     except OSError:
         return None
-    return info.st_dev, info.st_ino
 
 
 class _CheckingSelector(selectors.PollSelector):
