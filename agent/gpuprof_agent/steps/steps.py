@@ -13,11 +13,13 @@ from collections.abc import Callable
 from gpuprof_protos.errors import GpuprofError
 from gpuprof_protos.formats.numbering import BY_JOB, FROM_ATTACH, FROM_START, Milestones
 from gpuprof_protos.formats.page import BOUNDARIES, LAST_STEP_NS, STEP_BUCKETS, STEP_OFFSET
+from gpuprof_protos.grouping import flat
 
 NEVER = 2**62
 _RING_SIZE = 4096
 # Half of the ring, so that steps cannot overwrite what is being read.
 _MOST_READ = _RING_SIZE // 2
+_RUN_OF_A_SAMPLE = 4
 _SAMPLE_SIZE = 32
 _SAMPLE_SECONDS = 5.0
 
@@ -139,7 +141,9 @@ class Steps:
         readable = range(max(after + 1, count - _MOST_READ, 2), count + 1)
         older = bisect.bisect(readable, self.true_end(count) - _SAMPLE_SECONDS, key=self.true_end)
         recent = readable[max(0, min(older, len(readable) - _SAMPLE_SIZE)) :]
-        sample = recent[:: max(1, len(recent) // _SAMPLE_SIZE)]
+        # Single steps at even gaps could all be the slow ones of a periodic task, so it takes short runs.
+        gap = _RUN_OF_A_SAMPLE * max(1, len(recent) // _SAMPLE_SIZE)
+        sample = flat(recent[first : first + _RUN_OF_A_SAMPLE] for first in range(0, len(recent), gap))
         return [self.true_end(each) - self.true_end(each - 1) for each in sample]
 
     def typical_seconds(self) -> float:
