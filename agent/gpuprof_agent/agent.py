@@ -175,8 +175,7 @@ class Agent:
     def heartbeat(self) -> None:
         if failure.off_reason:
             return
-        if self.slot.claim:
-            self.slot.expire()
+        self.slot.expire()
         self._window.pause_if_called_off()
         self._publisher.beat()
         self.publish()

@@ -1,16 +1,17 @@
 """Vitals of ranks that do not exist, made by the agent's own history, schedule and ledger."""
 
+import itertools
 import json
 import math
 import random
 import statistics
-from collections import Counter, defaultdict
 from functools import partial
 from unittest import mock
 
 from gpuprof_agent.steps.steps import Steps
+from gpuprof_agent.telemetry import step_samples
 from gpuprof_agent.telemetry.attention import Attention
-from gpuprof_agent.telemetry.phases import probes
+from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.signal import Training
 from gpuprof_agent.telemetry.signals.ledger import Ledger
@@ -58,7 +59,10 @@ def simulate(
     reports = []
     for rank in range(ranks):
         stacks = _Stacks(random.Random(f"{seed} {rank}"), stack_samples)
-        with mock.patch.multiple(probes, installed=True, in_group=ranks > 1):
+        with (
+            mock.patch.multiple(probes, installed=True, in_group=ranks > 1),
+            mock.patch.object(gc_clock, "total_ns", [0]),
+        ):
             draft = _record([row[rank] for row in rows], partial(cpu_delay, rank), stacks)
         reports.append(report(rank, ranks, draft.samples, draft.spans, steps, **vitals(rank)))
         reports[-1].ledger_entries = draft.entries
@@ -70,21 +74,18 @@ class _Stacks:
     """Stack samples at the agent's rate, with a phase but no line."""
 
     def __init__(self, choices, is_on):
-        self._choices, self._by_step = choices, defaultdict(Counter)
-        self._until_next = choices.random() if is_on else math.inf
+        self._choices, self.by_step = choices, step_samples.StepSamples()
+        self._since_last = self._until_next = choices.random() if is_on else math.inf
 
     def take(self, step, phases, gap):
-        for phase, seconds in enumerate(phases):
-            self._until_next -= seconds
-            while self._until_next < 0:
+        for phase, ended in enumerate(itertools.accumulate(phases)):
+            while self._until_next < ended:
                 # DDP waits inside the backward pass.
-                self._by_step[step]["", BACKWARD if phase == WAIT else phase] += min(gap, 1)
-                self._until_next += min(
-                    gap * self._choices.uniform(0.5, 1.5), self._choices.uniform(0.9, 1.1)
-                )
-
-    def lines_of(self, step, step_seconds):
-        return self._by_step[step].most_common(3)
+                seen = step_samples.Sample("", BACKWARD if phase == WAIT else phase, self._since_last)
+                self.by_step.add(step, seen, self._until_next)
+                self._since_last = min(gap * self._choices.uniform(0.5, 1.5), self._choices.uniform(0.9, 1.1))
+                self._until_next += self._since_last
+        self._until_next -= sum(phases)
 
 
 def _record(rows, cpu_delay, stacks):
@@ -98,6 +99,7 @@ def _record(rows, cpu_delay, stacks):
     for number, (phases, more) in enumerate(rows, start=1):
         clock += sum(phases)
         steps.boundary()
+        gc_clock.total_ns[0] += round(1e9 * phases[GC])
         stacks.take(number, phases, attention.sample_seconds)
         compiled[number] = more.get("compile_seconds", 0)
         if "pause" in more:
@@ -120,7 +122,8 @@ def _record(rows, cpu_delay, stacks):
             means = tuple(map(statistics.fmean, columns)) or (0,) * len(PHASES)
             history.add(Span(first, len(waiting), len(draft.measured), clock, *times, 0, 0, means))
             draft.vitals.phases_on, draft.typical_seconds = True, typical
-            draft.compile_seconds, draft.lines_of = compiled, stacks.lines_of
+            draft.compile_seconds, draft.lines_of = compiled, stacks.by_step.lines_of
+            stacks.by_step.usual_seconds = typical
             ledger.fill(last := draft)
             mean = statistics.fmean(lengths[max(0, number - 128) : number])
             level = affordable_level(mean, steady=not attention.measures_closely)

@@ -54,6 +54,7 @@ class Sighting(NamedTuple):
     """An index into `Notes.locations`, or -1 if no frame was the job's own."""
     phase: int
     seconds: float
+    """In a slow step, 0 if the samples may have found the usual work before or after its delay."""
 
 
 @dataclass

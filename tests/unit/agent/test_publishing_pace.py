@@ -163,14 +163,18 @@ def test_a_change_of_pace_drops_the_samples_from_before_it_and_keeps_those_since
     ("looks", "late", "phase"),
     [
         ({0.2: INPUT, 1.25: BACKWARD}, 0, INPUT),
-        ({0.02: FORWARD, 1.25: BACKWARD}, 0, BACKWARD),
+        ({0.02: FORWARD, 1.25: BACKWARD}, 0, None),
+        ({1.25: FORWARD}, 0, None),
+        ({0.11: INPUT}, 0, INPUT),
         ({0.2: INPUT, 1.0: BACKWARD}, 0, BACKWARD),
         ({0.2: INPUT, 1.25: BACKWARD}, 0.8, BACKWARD),
     ],
 )
-def test_a_sample_at_the_edge_of_a_slow_step_does_not_outweigh_one_inside_its_delay(
+def test_a_sample_at_the_edge_of_a_slow_step_says_nothing_about_its_delay(
     steady, monkeypatch, looks, late, phase
 ):
+    steady.publisher.sample(0)
+    steady.publishes_after()
     began = steady.now
     for after, seen_in in looks.items():
         monkeypatch.setattr(functions, "look_at", mock.Mock(return_value=Seen(seen_in, "", False, False)))
@@ -179,7 +183,7 @@ def test_a_sample_at_the_edge_of_a_slow_step_does_not_outweigh_one_inside_its_de
 
     assert steady.publishes_after([began + 1.3 - steady.now])
     slow = [each for each in steady.publisher.latest.notes.sightings if each.step == steady.steps.number]
-    assert slow[0].phase == phase
+    assert next((each.phase for each in slow if each.seconds), None) == phase
 
 
 def restless_steps(beat):

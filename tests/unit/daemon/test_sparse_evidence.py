@@ -43,7 +43,7 @@ def test_a_job_whose_batches_have_just_become_uneven_is_never_called_healthy():
 MEASURED = [next_sampled_step(after, 6) for after in (1023, 1087)]
 UNMEASURED = [
     next(step for step in range(after, after + 9) if next_sampled_step(step - 1, 3) != step)
-    for after in (840, 930, 1010)
+    for after in (680, 850, 1010)
 ]
 
 

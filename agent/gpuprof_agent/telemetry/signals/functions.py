@@ -2,9 +2,7 @@
 
 import sys
 import time
-from collections import defaultdict, deque
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import deque
 
 from gpuprof_agent.runtime import gpu
 from gpuprof_agent.runtime.blocked_call import is_in_device_sync, is_in_native_wait
@@ -15,8 +13,9 @@ from gpuprof_agent.telemetry.attention import CLOSE_SAMPLE_SECONDS
 from gpuprof_agent.telemetry.phases import gc_clock, probes
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_agent.telemetry.stack_samples import look_at
+from gpuprof_agent.telemetry.step_samples import Sample, StepSamples, busiest
 from gpuprof_protos.formats.ledger import SLOW_FACTOR, SYNC, SYNC_IN_MODEL, Pause
-from gpuprof_protos.formats.page import Draft, Lines
+from gpuprof_protos.formats.page import Draft
 from gpuprof_protos.formats.vitals import FORWARD, GC, OPTIMIZER, OTHER, WAIT
 
 # A function that takes a tenth of the time is then seen ten times.
@@ -25,29 +24,17 @@ _MOST_SAMPLES = 100
 # or this many steps if those are long.
 _CHANGE_OF_PACE, _SAMPLES_KEPT, _STEPS_KEPT = 0.15, 15, 16
 _MOST_LINES = 12
-_LINES_OF_A_SLOW_STEP = 3
-# The ledger takes a step's lines as soon as its GPU has run it.
-_MOST_STEPS = 64
-
-
-class _Sample(NamedTuple):
-    location: str
-    phase: int
-    seconds: float
 
 
 class Functions(Signal):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self._is_capturing = training.is_capturing
-        self._typical_seconds = self._sampled_pace = 0.0
+        self._sampled_pace = 0.0
         self._collected_ns = gc_clock.total_ns[0]
         self._sampled_at = time.monotonic()
-        self._recent: deque[tuple[int, _Sample]] = deque(maxlen=_MOST_SAMPLES)
-        self._by_step: dict[int, list[_Sample]] = {}
-        self._last_looks: dict[int, tuple[float, float]] = {}
-        """For how long each of those steps had run at its last sample, and how late that came."""
-        self._evaluations: set[int] = set()
+        self._recent: deque[tuple[int, Sample]] = deque(maxlen=_MOST_SAMPLES)
+        self._by_step = StepSamples()
 
     def sample(self, late_seconds: float) -> None:
         steps, now = self._steps, time.monotonic()
@@ -59,7 +46,7 @@ class Functions(Signal):
             return
         step, running = steps.number + 1, now - steps.ended_at(steps.count)
         frames = stacks.frames_of(self._chores.thread)
-        is_slow = running > SLOW_FACTOR * self._typical_seconds > 0
+        is_slow = running > SLOW_FACTOR * self._by_step.usual_seconds > 0
         seen = look_at(frames, whole=is_slow)
         phase = seen.phase
         latest_notes.glimpses.append((now, step, seen.location or "".join(stacks.describe(frames[:1]))))
@@ -86,20 +73,12 @@ class Functions(Signal):
             # A sparse sample weighs no more than a close one, or a few old ones would hide a change.
             gap = min(self._attention.sample_seconds, 1.0)
             weight = CLOSE_SAMPLE_SECONDS * (1 + late_seconds / gap)
-            self._recent.append((step, _Sample(seen.location, phase, weight)))
-        self._by_step.setdefault(step, []).append(_Sample(seen.location, phase, min(seconds, running)))
-        self._last_looks[step] = running, late_seconds
-        if len(samples := self._by_step[step]) > _MOST_SAMPLES:  # A hang can last for days.
-            samples[:] = [_Sample(*line, total) for line, total in _busiest(samples, _MOST_LINES)]
-        if seen.evaluates:
-            self._evaluations.add(step)
-        if len(self._by_step) > _MOST_STEPS:
-            del self._by_step[oldest := next(iter(self._by_step))]
-            del self._last_looks[oldest]
-            self._evaluations.discard(oldest)
+            self._recent.append((step, Sample(seen.location, phase, weight)))
+        sample = Sample(seen.location, phase, seconds)
+        self._by_step.add(step, sample, running, late_seconds, evaluates=seen.evaluates)
 
     def fill(self, draft: Draft) -> None:
-        self._typical_seconds = draft.typical_seconds
+        self._by_step.usual_seconds = draft.typical_seconds
         if abs(draft.typical_seconds - self._sampled_pace) > _CHANGE_OF_PACE * self._sampled_pace:
             self._sampled_pace = draft.typical_seconds
             while (
@@ -108,22 +87,6 @@ class Functions(Signal):
                 self._recent.popleft()
         recent = [sample for _, sample in self._recent]
         draft.notes.sampled_seconds, draft.notes.samples = sum(each.seconds for each in recent), len(recent)
-        draft.add_sightings(0, _busiest(recent, _MOST_LINES))
-        draft.lines_of = self._lines_of
-        draft.pauses |= dict.fromkeys(self._evaluations, Pause.EVALUATION)
-
-    def _lines_of(self, step: int, step_seconds: float) -> Lines:
-        samples, usual = self._by_step.get(step, []), self._typical_seconds
-        # A sample that close to the end may have found the usual work that follows the delay.
-        running, late_seconds = self._last_looks.get(step, (0.0, 0.0))
-        if len(samples) > 1 and step_seconds - running < usual:
-            last = samples[-1]
-            samples = [*samples[:-1], last._replace(seconds=min(last.seconds, usual + late_seconds))]
-        return _busiest(samples, _LINES_OF_A_SLOW_STEP)
-
-
-def _busiest(samples: Iterable[_Sample], most: int) -> Lines:
-    totals: dict[tuple[str, int], float] = defaultdict(float)
-    for location, phase, seconds in samples:
-        totals[location, phase] += seconds
-    return sorted(totals.items(), key=lambda line: -line[1])[:most]
+        draft.add_sightings(0, busiest(recent, _MOST_LINES))
+        draft.lines_of = self._by_step.lines_of
+        draft.pauses |= dict.fromkeys(self._by_step.evaluations(), Pause.EVALUATION)

@@ -23,6 +23,8 @@ from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, P
 
 # Diagnosis counts a slow step once it has seen a usual one after it, which the first page may not hold.
 _PAGES_FOR_A_DELAY = 2
+# Over half, so that one of two equal delays cannot stand for both.
+_MOST_OF_A_DELAY = 0.6
 
 
 class _Delay(NamedTuple):
@@ -30,8 +32,7 @@ class _Delay(NamedTuple):
 
     boundary: int
     seconds: float
-    collected_seconds: float
-    """Of garbage collection, between the heartbeats on either side of its end."""
+    is_collection: bool
 
 
 class _SlowStep(NamedTuple):
@@ -92,11 +93,13 @@ class Ledger(Signal):
         before, self._collected_ns = self._collected_ns, gc_clock.total_ns[0]
         durations, longest = self._steps.durations(seen, self._seen), SLOW_FACTOR * typical_seconds
         if durations and max(durations) > longest:
-            collected = (self._collected_ns - before) / 1e9
             numbered = enumerate(durations, self._seen - len(durations) + 1)
-            self._delays += [
-                _Delay(count, seconds, collected) for count, seconds in numbered if seconds > longest
-            ]
+            slow = {count: seconds for count, seconds in numbered if seconds > longest}
+            collected = (self._collected_ns - before) / 1e9 - self._usual[GC] * len(durations)
+            collections = _collections(
+                {count: each - typical_seconds for count, each in slow.items()}, collected
+            )
+            self._delays += [_Delay(count, seconds, count in collections) for count, seconds in slow.items()]
 
     def _add_slow_steps(self, draft: Draft) -> None:
         """Keep every step that was slow by its wall time, whether or not its phases were measured."""
@@ -104,12 +107,14 @@ class Ledger(Signal):
         self._note_delays(typical)
         delays, self._delays = self._delays, []
         self._attention.expect_again([delay.seconds - typical for delay in delays] if typical else [])
-        for count, seconds, collected in delays:
+        for count, seconds, is_collection in delays:
             if seconds > SLOW_FACTOR * typical > 0:
                 step, excess = steps.number_of(count), seconds - typical
                 lines, phases = draft.lines_of(step, seconds), list(self._usual)
-                is_gc = collected > excess / 2
-                phases[GC if is_gc else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
+                # A host that was not held up had run ahead of its GPU, and waits for it in a later step.
+                if sum(steps.host_durations(count - 1, count)) < typical + excess / 2:
+                    lines = [(("", SYNC), excess)]
+                phases[GC if is_collection else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
                 saved = any(
                     steps.ended_at(count - 1) < at <= steps.ended_at(count) for at in probes.saves.copy()
                 )
@@ -128,13 +133,20 @@ class Ledger(Signal):
         return ENTRY_RECORDS.pack(entry)
 
 
+def _collections(delays: dict[int, float], collected_seconds: float) -> set[int]:
+    """Which of the delays between two heartbeats were garbage collection, of which only the sum is known."""
+    short_enough = {key for key, seconds in delays.items() if _MOST_OF_A_DELAY * seconds < collected_seconds}
+    explains_all = _MOST_OF_A_DELAY * sum(delays[key] for key in short_enough) < collected_seconds
+    return short_enough if explains_all else set()
+
+
 def _phase_of_excess(lines: Lines) -> int:
     """Guess from stack samples where a step that was not measured lost its time.
 
     Where they cannot tell work from waiting it is a wait, for which no rank is blamed. A rank waits for the
     others inside its backward pass, and on a GPU at any line that needs a result.
     """
-    phase = lines[0][0][1] if lines else WAIT
+    phase = lines[0][0][1] if lines and lines[0][1] else WAIT
     if phase == COMPILE:
         return FORWARD
     if phase in (SYNC, SYNC_IN_MODEL):

@@ -5,15 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import (
-    device_syncs,
-    imbalance,
-    late_ranks,
-    slow_steps,
-    slowdown,
-    spikes,
-    waste,
-)
+from gpuprof_analysis.diagnosis.speed import slow_steps, slowdown, spikes, steady
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
@@ -52,12 +44,9 @@ def account_for(ledgers: Sequence[Ledger], *, coupled: bool, one_look: bool = Fa
                 f"no other rank does the same work as {name_ranks(alone)}, so it cannot be compared"
             )
     for group in sorted(groups, key=len):
-        part = Account()
-        doubted = _account_for_group(group, pipeline, part, Noise(one_look))
+        part = _account_for_group(group, pipeline, Noise(one_look))
         if not coupled:
-            _compare_with_past(
-                group, part, doubted, f"rank {group[0].rank}" if len(ledgers) > 1 else "the job"
-            )
+            _compare_with_past(group, part, f"rank {group[0].rank}" if len(ledgers) > 1 else "the job")
         for finding in part.findings if len(groups) > 1 else ():
             if not finding.ranks:
                 finding.ranks, finding.healthy_peer = [ledger.rank for ledger in group], None
@@ -65,7 +54,7 @@ def account_for(ledgers: Sequence[Ledger], *, coupled: bool, one_look: bool = Fa
                 finding.summary += f" on {name_ranks(finding.ranks)}" * (finding.kind != "slowdown")
         _merge(part, account)
     if coupled:
-        _compare_with_past(ledgers, account, doubted, "the job")
+        _compare_with_past(ledgers, account, "the job")
     account.findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
     account.unseen[:0] = _awaited(account)
     return account
@@ -86,26 +75,23 @@ def _merge(part: Account, account: Account) -> None:
     account.pause_shares |= part.pause_shares
     account.newly_late |= part.newly_late
     account.has_unpriced_work |= part.has_unpriced_work
+    account.doubted = part.doubted
     account.needs_capture |= part.needs_capture
     account.mean_step_seconds = part.mean_step_seconds or account.mean_step_seconds
 
 
-def _account_for_group(
-    ledgers: Sequence[Ledger], pipeline: Pipeline | None, account: Account, noise: Noise
-) -> SpeedFinding | None:
-    """Add the findings for ranks that wait for each other. Returns one that is in doubt."""
+def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noise: Noise) -> Account:
+    """Explain the time of ranks that wait for each other."""
     if not all(ledger.has_phases for ledger in ledgers):
-        return None
+        return Account()
     if not any(len(ledger.steps) for ledger in ledgers):
-        account.unseen.append("too few steps have been measured to judge its speed; try again shortly")
-        return None
+        return Account(unseen=["too few steps have been measured to judge its speed; try again shortly"])
     table = Table(ledgers, pipeline)
     losses, is_slow = slow_steps.find_losses(table) if table.shared.any() else ([], table.shared)
     usual = np.flatnonzero(table.shared & ~is_slow)
     if len(usual) < (fewest_steps := 1 if noise.one_look else FEWEST_STEPS):
         counts = f"{len(usual)} of the {fewest_steps} measured steps"
-        account.unseen.append(f"there are only {counts} needed to judge its speed; try again shortly")
-        return None
+        return Account(unseen=[f"there are only {counts} needed to judge its speed; try again shortly"])
     steps_in_window = WINDOW_SECONDS / max(
         float(np.median(table.times[:, usual[-WINDOW_STEPS:]].sum(-1))), 1e-9
     )
@@ -113,20 +99,12 @@ def _account_for_group(
     if noise.one_look:
         steps_in_window = in_time = len(table.steps)
     costs = [(each, spikes.cost_per_step(each, table, steps_in_window)) for each in spikes.by_cause(losses)]
-    window = Window(table, usual, max(in_time, WINDOW_STEPS), sum(cost for _, cost in costs), noise)
-    account.mean_step_seconds = window.step_seconds
-    waste.find_recompilation(window, account)
-    for peers in table.peers:
-        late_ranks.find_stragglers(window, peers, account)
-    late_ranks.find_heavy_stage(window, account)
-    doubted = imbalance.find_imbalance(window, account)
-    if any(each.kind == "straggler" for each in account.findings):
-        account.newly_late.clear()
-    waste.find_waste(window, account)
-    device_syncs.account_for_syncs(window, account)
+    latest = usual[-max(in_time, WINDOW_STEPS) :]
+    window = Window(table, is_slow, latest, sum(cost for _, cost in costs), noise)
+    window, account = steady.account_for(window)
     for each, cost in costs:
         _add_slow_steps(each, cost, window, account)
-    return doubted
+    return account
 
 
 def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, account: Account) -> None:
@@ -139,22 +117,25 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
         account.remarks.append(f"some steps run the model for longer on every rank, which adds {share}")
         return
     spike = spikes.explain(losses, cost, window.table, window.step_seconds)
-    for steady in account.findings:
-        if steady.kind != "spike" and (steady.ranks, steady.cause) == (spike.ranks, spike.cause):
-            steady.evidence.append(f"for the same cause, rare slow steps lose another {share}")
-            steady.seconds_per_step = (steady.seconds_per_step or 0) + cost
+    for found in account.findings:
+        if found.kind != "spike" and (found.ranks, found.cause) == (spike.ranks, spike.cause):
+            found.evidence.append(f"for the same cause, rare slow steps lose another {share}")
+            found.seconds_per_step = (found.seconds_per_step or 0) + cost
             return
     if spike.ranks and account.newly_late:
         return  # These steps may only be the first sign of a steady fault.
-    if window.noise.one_look or len(losses) >= spikes.TIMES_FOR_A_RATE:
+    # The ranks watch more closely once they have seen slow steps, so the cause of the next may show.
+    is_new = (window.table.steps[-1] - first.step) * window.step_seconds < WINDOW_SECONDS
+    if len(losses) < spikes.TIMES_FOR_A_RATE and not window.noise.one_look:
+        if len(losses) > 1:
+            account.unseen.append(f"two {spike.summary}; a third would show that they recur")
+    elif is_new and not spikes.has_known_cause(losses):
+        account.unseen.append(f"{spike.summary}; more of them should show why, so try again shortly")
+    else:
         account.findings.append(spike)
-    elif len(losses) > 1:
-        account.unseen.append(f"two {spike.summary}; a third would show that they recur")
 
 
-def _compare_with_past(
-    ledgers: Sequence[Ledger], account: Account, doubted: SpeedFinding | None, subject: str
-) -> None:
+def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str) -> None:
     """Date the findings that came with a rise in step time, or add one for a rise that none explains."""
     if not (spans := ledgers[0].history()):
         return
@@ -163,11 +144,12 @@ def _compare_with_past(
     )
     if (rise := slowdown.find_rise(spans, window_steps)) is None:
         return
-    steady = [each for each in account.findings if _came_with(each, rise, ledgers)]
-    if sum(each.seconds_per_step or 0 for each in steady) > rise.cost / 3:
-        _date(max(steady, key=lambda each: each.seconds_per_step or 0), rise)
+    causes = [each for each in account.findings if _came_with(each, rise, ledgers)]
+    if sum(each.seconds_per_step or 0 for each in causes) > rise.cost / 3:
+        _date(max(causes, key=lambda each: each.seconds_per_step or 0), rise)
         return
-    finding = slowdown.explain(rise, ledgers, subject) if rise.fills_window else None
+    doubted, wasted = account.doubted, [each.phase for each in account.findings if each.kind == "bottleneck"]
+    finding = slowdown.explain(rise, ledgers, subject, wasted) if rise.fills_window else None
     if not (rise.fills_window or ledgers[0].marks_forward):
         # Only stack samples price the job's own Python there, and many are from before the rise.
         account.findings = [each for each in account.findings if each.cause != "host"]
@@ -195,6 +177,9 @@ def _compare_with_past(
 
 def _came_with(finding: SpeedFinding, rise: slowdown.Rise, ledgers: Sequence[Ledger]) -> bool:
     """Whether the finding can be the rise's cause. A rank that was just as slow before it cannot."""
+    if finding.kind == "spike":  # Only frequent slow steps can move the typical one.
+        since = [step for step in finding.slow_steps[-WINDOW_STEPS:] if step >= rise.first_step]
+        return len(since) > 1 and bool(np.median(np.diff(since)) <= slow_steps.FREQUENT_GAP)
     if finding.kind != "straggler" or finding.rotating:
         return finding.kind == "straggler" or finding.reason == "recompilation"
     grown = slowdown.own_growth(rise, next(each for each in ledgers if each.rank == finding.ranks[0]))

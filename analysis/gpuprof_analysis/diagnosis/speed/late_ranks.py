@@ -52,7 +52,10 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
         extra, heavier = (window.own - better).mean(1), set(peers[is_heavier].tolist())
         causes = group_by(rows.tolist(), lambda row: (row in heavier, _main_phase(extra[row])))
         for (has_more_work, phase), alike in causes.items():
-            _Straggler(window, np.array(alike), others, phase, cost).add_to(
+            # Ranks that are late in the same steps gain nothing until all are repaired.
+            alone = min(_gain_of_repairing(window, np.array(alike), better), cost)
+            theirs = alone if noise.costs_enough(alone, window.step_seconds) else cost
+            _Straggler(window, np.array(alike), others, phase, theirs).add_to(
                 account, has_more_work=has_more_work
             )
         if (next_up := np.setdiff1d(peers[is_late], rows)).size:
@@ -71,11 +74,15 @@ def _worst_of(window: Window, late: Ints, better: Floats) -> tuple[Ints, float]:
     lateness = means[late] - np.sort(means)[(len(means) - 1) // 2]
     for share in (0.75, 0.5, -np.inf):
         rows = late[lateness >= share * max(float(lateness.max()), 1e-9)]
-        repaired = window.own.copy()
-        repaired[rows] = better[rows]
-        if noise.costs_enough(gain := float(window.noise.level(window.gain(repaired))), window.step_seconds):
+        if noise.costs_enough(gain := _gain_of_repairing(window, rows, better), window.step_seconds):
             break
     return rows, gain
+
+
+def _gain_of_repairing(window: Window, rows: Ints, better: Floats) -> float:
+    repaired = window.own.copy()
+    repaired[rows] = better[rows]
+    return float(window.noise.level(window.gain(repaired)))
 
 
 def _less_usual_waiting(window: Window, late: int, others: Ints, cost: float) -> float:

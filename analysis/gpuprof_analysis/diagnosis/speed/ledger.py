@@ -68,6 +68,8 @@ class Account:
     """The ranks that have been late for too few steps to be judged."""
     has_unpriced_work: bool = False
     """The ranks' batches are uneven, at a cost that is not yet known."""
+    doubted: SpeedFinding | None = None
+    """A finding that the noise leaves in doubt, and that a rise in step time would bear out."""
     needs_capture: bool = False
     """A capture would show what is unseen, and waiting would not."""
     remarks: list[str] = field(default_factory=list)

@@ -13,6 +13,8 @@ LEAST_SHARE = 0.05
 _LEAST_SECONDS = 0.001
 # A live job is looked at hundreds of times a day, and a false alarm costs more than a late one.
 _CHANCE_OF_FALSE_ALARM, _CHANCE_IN_ONE_LOOK = 0.001, 0.01
+# It takes about four delays to get past this, so hiccups seldom keep a job from being called healthy.
+_CHANCE_OF_FALSE_DOUBT = 0.02
 # A disturbance lasts for many steps, so noise is also judged among this many runs of steps. A fault then
 # passes once it fills four of the five.
 _BLOCKS = 5
@@ -25,6 +27,8 @@ class Noise:
 
     one_look: bool = False
     """A recording is looked at once, and is too short to show whether something lasts."""
+    is_lenient: bool = False
+    """What passes only then is no finding, but is a reason not to call the job healthy."""
 
     def level(self, series: Floats) -> Floats:
         """The mean loss, since it began if that was within the window of a live job."""
@@ -47,12 +51,13 @@ class Noise:
         """
         if not (is_large := costs_enough(self.level(series) - allowance, step_seconds)).any():
             return is_large
-        error, recurs = np.maximum(_standard_error(series), _standard_error(_block_means(series))), np.True_
+        error, recurs = np.maximum(standard_error(series), standard_error(_block_means(series))), np.True_
         if self.one_look and series.ndim > 1:
             # A rank that is late only now and then is uneven, so the others say what the noise is.
             error = np.sqrt(np.maximum((error**2).sum() - error**2, 0) / max(len(series) - 1, 1))
             recurs = costs_enough(series - allowance, step_seconds).sum(-1) >= min(2, series.shape[-1])
         chance = _CHANCE_IN_ONE_LOOK if self.one_look else _CHANCE_OF_FALSE_ALARM
+        chance = _CHANCE_OF_FALSE_DOUBT if self.is_lenient else chance
         is_beyond = series.mean(-1) >= statistics.NormalDist().inv_cdf(1 - chance / chances) * error
         return np.asarray(is_large & is_beyond & recurs)
 
@@ -90,6 +95,6 @@ def _block_means(series: Floats) -> Floats:
     return np.stack([block.mean(-1) for block in blocks], -1)
 
 
-def _standard_error(series: Floats) -> Floats:
+def standard_error(series: Floats) -> Floats:
     count = series.shape[-1]
     return np.asarray(series.std(-1) / np.sqrt(max(count - 1, 1)))

@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import estimates, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints, Ledger
+from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ledger
 from gpuprof_analysis.diagnosis.speed.table import Table
-from gpuprof_protos.formats.ledger import COMPILE, SLOW_FACTOR, Pause
-from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, WAIT
+from gpuprof_protos.formats.ledger import SLOW_FACTOR, Pause
+from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, INPUT, OTHER, WAIT
 from gpuprof_protos.grouping import flat
 from gpuprof_protos.text.frames import Location
 
 # One delay can reach other ranks a step or two later. A longer run of slow steps is a change of pace.
 _LONGEST_RUN = 4
-# More frequent ones are part of the usual step, and are compared rank by rank there.
-_RAREST_SHARE = 0.25
+FREQUENT_GAP = 4
+"""Slow steps that come more often are part of the usual step, and are compared rank by rank there."""
+# Where few steps are measured, wall times price slow ones better, until so many are slow that a rank's
+# typical step may be one of them. It then enters none. This lies between a third and a half.
+_FREQUENT_SHARE_OF_A_SAMPLE, _STEPS_FOR_A_SHARE = 0.4, 16
 # Enough that a median of them is not moved by a few hiccups.
 _NEIGHBOURS = 8
 
@@ -37,10 +40,8 @@ class Loss:
     """The most that a rank waited meanwhile."""
     is_model_work: bool = False
     """All ranks ran the model for longer, as in a rollout. That is what the job is for."""
-    unsampled: frozenset[int] = frozenset()
-    """The ranks that neither measured the step nor took a stack sample in it. They are entered as waiting."""
     is_sure: bool = True
-    """False if those ranks could have lost the time in another way than this says."""
+    """False if too little of the step was seen, so that this is a guess or comes from its repeats."""
     built_up: bool = False
     """The ranks fell behind in the steps before, in which nobody had to wait for them."""
 
@@ -49,14 +50,16 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     """What slow steps lost, and which of the table's steps those are."""
     walls, usual = table.times.sum(-1), table.usual_wall[:, None]
     by_work = table.seconds_for_work.max(0)
-    joined = _joined(table, walls)
     slow_on = (walls - (by_work - np.median(by_work[table.shared])) > SLOW_FACTOR * usual) & table.present
+    # A step holds the passes of two when GradScaler skips the optimizer.
+    joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
+    source, is_sure = estimates.fill_in(table, (slow_on | joined | (table.pauses != Pause.NONE)).any(0))
     paused = (table.pauses != Pause.NONE).any(0)
-    is_slow = (slow_on & ~joined).any(0) | paused
-    estimates.divide_like_measured(table, is_slow & ~paused)
-    runs = [run for run in _runs(table.steps, is_slow) if len(run) <= _LONGEST_RUN]
-    if sum(table.shared[run].any() for run in runs) > _RAREST_SHARE * np.ptp(table.steps[table.shared]):
-        runs = [run for run in runs if paused[run].any()]
+    is_slow = (slow_on & ~joined[:, source]).any(0) | paused
+    runs = [run for run in _runs(table, is_slow) if len(run) <= _LONGEST_RUN]
+    if _are_frequent(table, runs):
+        is_rare = paused | (walls.max(0) > SLOW_FACTOR * np.median(walls.max(0)[is_slow]))
+        runs = _runs(table, is_rare & is_slow)
     usual_near = {run[0]: _usual_near(table, run, is_slow) for run in runs}
     # Once a job has slowed, a hiccup is enough to take a step to twice its old time.
     runs = [run for run in runs if paused[run].any() or _stands_out(table, run, usual_near[run[0]])]
@@ -65,26 +68,28 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     # The newest may be the start of a change, and one that some ranks have forgotten would blame the others.
     ended = (run for run in runs if table.steps[run[-1]] < table.steps[-1])
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
-    parts = ((part, usual_near[run[0]]) for run in known for part in _apart_from_pause(table, run, paused))
-    return [loss for run, near in parts for loss in _losses(table, run, near, is_slow)], left_out
+    parts = ((part, usual_near[run[0]]) for run in known for part in _by_cause(table, run, paused))
+    return [
+        loss for run, near in parts for loss in _losses(table, run, near, is_slow, is_sure[run])
+    ], left_out
 
 
-def _joined(table: Table, walls: Floats) -> Flags:
-    """The steps that hold the passes of two, as when GradScaler skips one.
-
-    The passes of a step that was not measured are unknown, so it is taken for one of those by its length.
-    """
-    joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
-    if joined.any():
-        joined |= ~table.measured & (np.abs(walls - np.median(walls[joined])) < table.usual_wall[:, None] / 2)
-    return np.asarray(joined)
-
-
-def _runs(steps: Ints, is_slow: Flags) -> list[list[int]]:
-    """The positions of slow steps that follow each other, or would if the steps between were entered."""
+def _runs(table: Table, is_slow: Flags) -> list[list[int]]:
+    """The positions of slow steps that follow each other, or may do if the steps between were entered."""
     positions = np.flatnonzero(is_slow)
-    apart = (np.diff(positions) > 1) | (np.diff(steps[positions]) > _LONGEST_RUN)
+    # One that was entered for its wall time alone shows that the steps beside it would have been too.
+    most_gap = np.where(table.shared[positions[:-1]] & table.shared[positions[1:]], _LONGEST_RUN, 1)
+    apart = (np.diff(positions) > 1) | (np.diff(table.steps[positions]) > most_gap)
     return [run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if len(run)]
+
+
+def _are_frequent(table: Table, runs: list[list[int]]) -> bool:
+    if sum(table.shared[run].any() for run in runs) > np.ptp(table.steps[table.shared]) / FREQUENT_GAP:
+        return True
+    latest = [position for position in flat(runs) if table.shared[position]][-_STEPS_FOR_A_SHARE:]
+    if len(latest) < _STEPS_FOR_A_SHARE / 2:
+        return False
+    return bool(len(latest) > _FREQUENT_SHARE_OF_A_SAMPLE * table.shared[latest[0] :].sum())
 
 
 def _usual_near(table: Table, run: list[int], is_slow: Flags) -> Floats:
@@ -101,14 +106,23 @@ def _stands_out(table: Table, run: list[int], usual: Floats) -> bool:
     return bool((table.times[:, run].sum(-1) > SLOW_FACTOR * usual.sum(-1, keepdims=True)).any())
 
 
-def _apart_from_pause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
-    """A pause does not explain a rank's own delay in the steps before it."""
-    before, rest = run[: (first := int(paused[run].argmax()))], run[first:]
-    own = ((table.times[:, before] - table.usual[:, None]) * table.visible).sum((1, 2))
-    return [before, rest] if (own > table.usual_wall).any() else [run]
+def _by_cause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
+    """Split a run where a pause begins, or a delay in another phase. Waiting begins nothing."""
+    own = ((table.times[:, run] - table.usual[:, None]) * table.visible).max(0)
+    is_own = own.max(1) > np.median(table.usual_wall) / 2
+    parts: list[list[int]] = [[]]
+    last = None
+    for position, phase, has_cause in zip(run, own.argmax(1).tolist(), is_own, strict=True):
+        # All that follows a pause is put down to it, since it takes the job a while to get going again.
+        cause = "pause" if paused[position] or last == "pause" else phase if has_cause else last
+        if last not in (None, cause):
+            parts.append([])
+        parts[-1].append(position)
+        last = cause
+    return parts
 
 
-def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags) -> Iterator[Loss]:
+def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags, is_sure: Flags) -> Iterator[Loss]:
     excess = (table.times[:, run] - usual[:, None]).sum(1)
     own = excess * table.visible
     lost, by_rank, step = float(excess.sum(1).max()), own.sum(1), int(table.steps[run[0]])
@@ -121,22 +135,20 @@ def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags) -> Iter
     shared = max(0.0, statistics.median_low(by_rank.tolist()))
     caused = min(lost, float(by_rank[worst])) - shared
     steps, waited = table.steps[run].tolist(), float(excess[:, WAIT].max())
-    unsampled = _unsampled(table, run, excess)
 
     def loss(seconds: float, row: int, extra: Floats, rows: Sequence[int]) -> Loss:
         phase = int(extra.argmax())
-        found = wording.by_function(wording.lines_seen(table.ledgers[row], phase, steps))
-        location = found[0][0] if found and found[0][1] > seconds / 4 else None
-        # One rank that was seen to wait shows that not all had the delay.
-        is_sure = row not in unsampled and not (rows and len(unsampled.union(rows)) == len(own) > len(rows))
-        return Loss(
-            step, seconds, phase, tuple(rows), location, waited=waited, unsampled=unsampled, is_sure=is_sure
-        )
+        location = _function_of(table.ledgers[row], phase, steps, seconds)
+        return Loss(step, seconds, phase, tuple(rows), location, waited=waited, is_sure=bool(is_sure.any()))
 
     usual_step = float(np.median(usual.sum(-1)))
     if caused > usual_step / 2:
-        rows = np.flatnonzero(by_rank > shared + caused / 2).tolist()
-        found = loss(caused, worst, own[worst] - np.median(np.delete(own, rows, 0), axis=0), rows)
+        is_late = by_rank > shared + caused / 2
+        extra = own - np.median(own[~is_late], axis=0)
+        # A rank that was late in the same step for another cause is no part of this one.
+        in_phase = extra[:, extra[worst].argmax()]
+        rows = np.flatnonzero(is_late & (in_phase >= in_phase[worst] / 2)).tolist()
+        found = loss(caused, worst, extra[worst], rows)
         # A call of the bare model, as in a rollout, has no mark and lands outside the forward phase.
         in_model = found.phase == OTHER and _is_model_work(table.ledgers[worst], OTHER, steps)
         yield replace(found, phase=FORWARD) if in_model else found
@@ -145,17 +157,8 @@ def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags) -> Iter
         found = loss(shared, middle, own[middle], ())
         yield replace(found, is_model_work=_is_model_work(table.ledgers[middle], found.phase, steps))
     if (unexplained := lost - shared - max(caused, 0.0)) > max(usual_step, lost / 2):
-        wait = Loss(step, unexplained, WAIT, waited=waited, unsampled=unsampled, is_sure=not unsampled)
+        wait = Loss(step, unexplained, WAIT, waited=waited, is_sure=bool(is_sure.all()))
         yield _built_up(table, wait, int(excess[:, WAIT].argmax()), _steps_before(table, run[0], is_slow))
-
-
-def _unsampled(table: Table, run: list[int], excess: Floats) -> frozenset[int]:
-    """A rank times its collections and its compiling in every step, so those need no sample."""
-    steps = table.steps[run].tolist()
-    guessed = (table.present & ~table.measured)[:, run].any(1) & ~np.isin(excess.argmax(1), (GC, COMPILE))
-    return frozenset(
-        row for row in np.flatnonzero(guessed).tolist() if table.sampled_steps[row].isdisjoint(steps)
-    )
 
 
 def _steps_before(table: Table, position: int, is_slow: Flags) -> slice:
@@ -180,23 +183,26 @@ def _built_up(table: Table, wait: Loss, waiter: int, before: slice) -> Loss:
     )
 
 
-def _repeats_of(ledger: Ledger, steps: list[int]) -> set[int]:
+def _telling_steps(ledger: Ledger, phase: int, steps: list[int]) -> set[int]:
+    """These steps if a sample found their delay in the phase, and otherwise their repeats."""
+    phases = wording.phases_sampled_as(phase)
+    if any(each.seconds and each.step in steps and each.phase in phases for each in ledger.notes.sightings):
+        return set(steps)
     walls = ledger.times.sum(1)
-    length = walls[np.isin(ledger.steps, steps)].max(initial=1e-9)
-    return set(
-        ledger.steps[estimates.is_same_length(walls / length) & (ledger.pauses == Pause.NONE)].tolist()
-    )
+    delays = walls - np.median(walls[ledger.passes >= 0] if (ledger.passes >= 0).any() else walls)
+    is_repeat = estimates.is_same_length(delays, delays[np.isin(ledger.steps, steps)].max(initial=0))
+    return set(ledger.steps[is_repeat & (ledger.pauses == Pause.NONE)].tolist())
+
+
+def _function_of(ledger: Ledger, phase: int, steps: list[int], seconds: float) -> Location | None:
+    found = wording.by_function(wording.lines_seen(ledger, phase, _telling_steps(ledger, phase, steps)))
+    return found[0][0] if found and found[0][1] > seconds / 4 else None
 
 
 def _is_model_work(ledger: Ledger, phase: int, steps: list[int]) -> bool:
     # Samples in the backward pass say nothing here, since a rank waits for the others inside it.
-    telling = [each for each in ledger.notes.sightings if each.phase in (FORWARD, OTHER)]
-    seen = [each for each in telling if each.step in steps]
-    if not seen:
-        repeats = _repeats_of(ledger, steps)
-        seen = [each for each in telling if each.step in repeats]
-    outside = sum(each.seconds for each in seen if each.phase == OTHER)
-    inside = sum(each.seconds for each in seen if each.phase == FORWARD)
-    return phase == BACKWARD or (
-        phase in (FORWARD, OTHER) and (inside > outside if seen else phase == FORWARD)
-    )
+    if phase not in (FORWARD, OTHER):
+        return phase == BACKWARD
+    telling = _telling_steps(ledger, phase, steps)
+    inside, outside = (wording.lines_in(ledger.notes, {each}, telling).total() for each in (FORWARD, OTHER))
+    return inside > outside if inside or outside else phase == FORWARD

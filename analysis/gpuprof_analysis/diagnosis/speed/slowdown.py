@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,9 +61,14 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
             return None
     steps, lasted = sum(span.steps for span in after), sum(span.seconds for span in after)
     fills_window = steps >= window_steps and len(after) >= FEWEST_SPANS
-    rise = Rise(after[0].first_step, _quantile(before, 0.5), _quantile(recent, 0.5), lasted, fills_window)
+    # Where long and short steps alternate, the typical one can be above every mean.
+    highest = max(map(_mean, recent))
+    now = min(_quantile(recent, 0.5), highest)
+    rise = Rise(after[0].first_step, _quantile(before, 0.5), now, lasted, fills_window)
     # A few long spans that were a little slow can outweigh the short ones of a far larger rise.
-    if (newest := min(map(_typical, after[-2:]))) - rise.after > max(rise.cost, noise.LEAST_SHARE * newest):
+    if (newest := min(*map(_typical, after[-2:]), highest)) - rise.after > max(
+        rise.cost, noise.LEAST_SHARE * newest
+    ):
         start = max(_onset(spans, rise.after, newest), start)
         lasted = sum(span.seconds for span in spans[start:])
         return Rise(
@@ -81,8 +86,10 @@ def _onset(spans: Sequence[Span], usual: float, level: float) -> int:
     return int(np.argmin([0.0, *itertools.accumulate(gains)]))
 
 
-def explain(rise: Rise, ledgers: Sequence[Ledger], subject: str) -> SpeedFinding | None:
-    """A finding that says what grew, or None if too few steps since the rise have been measured."""
+def explain(
+    rise: Rise, ledgers: Sequence[Ledger], subject: str, wasted: Collection[str | None]
+) -> SpeedFinding:
+    """A finding that says what grew. `wasted` has the phases in which all ranks are known to lose time."""
     few = ledgers[:: 1 + len(ledgers) // _RANKS_ASKED]
     summary = f"{subject} is {wording.percent(rise.cost / rise.before)} slower: {rise}"
     if not (grown := _growth(rise, few)):
@@ -92,10 +99,13 @@ def explain(rise: Rise, ledgers: Sequence[Ledger], subject: str) -> SpeedFinding
         finding.evidence = ["no phases were measured both before and after"]
         return finding
     before, after = (np.median(side, axis=0) for side in zip(*grown.values(), strict=True))
-    phase = int((after - before)[: len(PHASES)].argmax())
+    # The phases of a span include its slow steps, so what the usual steps have shown comes first.
+    growth = (after - before)[: len(PHASES)]
+    known = np.array([name in wasted for name in PHASES]) & (growth > rise.cost / 2)
+    phase = int((growth * known if known.any() else growth).argmax())
     if phase == WAIT and len(few) < len(ledgers):  # They may wait for one of the rest.
         grown = _growth(rise, ledgers)
-    if culprit := _ranks_behind(rise, grown, ledgers[0]):
+    if not known.any() and (culprit := _ranks_behind(rise, grown, ledgers[0])):
         return culprit
     finding = wording.new_finding("slowdown", [], phase, summary, rise.cost)
     finding.since_step, finding.healthy_peer = rise.first_step, ledgers[0].rank

@@ -3,8 +3,7 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.table import Table
-from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW, Pause
-from gpuprof_protos.formats.vitals import GC, WAIT
+from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
+from gpuprof_protos.formats.vitals import WAIT
 from gpuprof_protos.grouping import flat, group_by
+from gpuprof_protos.text.frames import Location
 from gpuprof_protos.text.ranks import name_ranks
 from gpuprof_protos.text.units import format_seconds
 
@@ -25,8 +25,6 @@ _GAPS_TO_FORGET = 3
 # Further back a ledger has kept only the slow steps that happened to be measured.
 _MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
 _MOST_NAMED = 6
-# Delays with one cause mostly differ by less than this factor.
-_SAME_LENGTH = 1.5
 
 
 def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> float:
@@ -42,7 +40,8 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
             return 0.0
         span = max(len(steps) * statistics.fmean(gaps), now - steps[0])
     lost = sum(loss.seconds for loss in losses if loss.step >= steps[0])
-    matters = noise.costs_enough(lost / max(least_steps, 1), float(np.median(table.usual_wall)))
+    lately = sum(loss.seconds for loss in losses if loss.step >= min(steps[0], now - least_steps))
+    matters = noise.costs_enough(lately / max(least_steps, 1), float(np.median(table.usual_wall)))
     return lost / max(span, 1 if matters and len(steps) >= TIMES_FOR_A_RATE else least_steps, 1)
 
 
@@ -50,8 +49,7 @@ def by_cause(losses: Sequence[Loss]) -> list[list[Loss]]:
     """Group the losses by whether one rank or all had them, their phase, and their function."""
     groups: list[list[Loss]] = []
     for alike in group_by(
-        [loss if loss.is_sure else _like_its_kind(loss, losses) for loss in losses],
-        lambda loss: (loss.pause, loss.is_model_work, bool(loss.rows), loss.phase),
+        losses, lambda loss: (loss.pause, loss.is_model_work, bool(loss.rows), loss.phase)
     ).values():
         # A short delay often falls between two stack samples.
         usual = Counter(loss.location.function for loss in alike if loss.location).most_common(1)
@@ -60,73 +58,70 @@ def by_cause(losses: Sequence[Loss]) -> list[list[Loss]]:
     return groups
 
 
-def _like_its_kind(unseen: Loss, losses: Sequence[Loss]) -> Loss:
-    """Give a loss that fell between stack samples the cause of the others of its length, if they agree."""
-    alike = [
-        loss
-        for loss in losses
-        if loss.is_sure and 1 / _SAME_LENGTH < loss.seconds / max(unseen.seconds, 1e-9) < _SAME_LENGTH
-    ]
-    causes = {(loss.pause, loss.is_model_work, loss.rows, loss.phase) for loss in alike}
-    if len(alike) < TIMES_FOR_A_RATE - 1 or len(causes) > 1:
-        return unseen
-    usual = alike[0]
-    # A rank notes each of these, whether or not it is sampled.
-    is_ruled_out = usual.pause == Pause.CHECKPOINT or usual.phase in (GC, COMPILE)
-    if unseen.rows:
-        fits = unseen.phase == usual.phase and set(unseen.rows) <= set(usual.rows or unseen.rows)
-    else:
-        fits = unseen.unsampled.issuperset(usual.rows)
-    if is_ruled_out or not fits:
-        return unseen
-    return replace(usual, step=unseen.step, seconds=unseen.seconds, waited=unseen.waited, location=None)
-
-
 def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: float) -> SpeedFinding:
     sure = [loss for loss in losses if loss.is_sure]
     phase, rows = losses[0].phase, sorted(set(flat(loss.rows for loss in sure or losses)))
-    ranks, ledger = table.ranks[rows].tolist(), table.ledgers[rows[0] if rows else 0]
-    where = (
-        "in a way that the phases do not show"
-        if phase == WAIT and table.hides_waits
-        else f"in {wording.phase_name(phase, ledger)}"
-    )
-    who = f" on {name_ranks(ranks)}" if ranks else " on every rank" * (len(table.ranks) > 1)
-    if not sure:
-        where, who = (
-            (where, f" on at least {name_ranks(ranks)}") if ranks else ("in a way that was not seen", "")
-        )
-        rows = ranks = []
-    summary = f"slow steps cost {wording.a_step(cost, step_seconds)}, {where}{who}"
-    finding = wording.new_finding("spike", ranks, phase, summary, cost)
-    if not (sure or losses[0].rows) or (
-        phase == WAIT and (table.hides_waits or (table.passes[:, table.steps == losses[-1].step] < 0).any())
-    ):
+    summary = f"slow steps cost {wording.a_step(cost, step_seconds)}, {_where(losses, rows, table)}"
+    finding = wording.new_finding("spike", table.ranks[rows] if sure else [], phase, summary, cost)
+    if not (sure or rows) or (phase == WAIT and table.hides_waits):
         finding.cause, finding.phase = "unknown", None
     finding.location = next((loss.location for loss in reversed(losses) if loss.location), None)
-    finding.rotating, finding.since_step = len(rows) > max(len(loss.rows) for loss in losses), losses[0].step
-    finding.slow_steps = [loss.step for loss in losses]
-    named = [
-        f"{loss.step}"
-        + (f" ({name_ranks(table.ranks[list(loss.rows)].tolist())})" if finding.rotating else "")
-        for loss in losses[-_MOST_NAMED:]
-    ]
-    each = format_seconds(statistics.fmean(loss.seconds for loss in losses))
-    finding.evidence = [
-        f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
-    ]
-    if losses[-1].built_up:
+    finding.location = finding.location or _function_at_edges(losses, table)
+    finding.rotating = len(finding.ranks) > max((len(loss.rows) for loss in sure), default=0)
+    finding.since_step, finding.slow_steps = losses[0].step, [loss.step for loss in losses]
+    finding.evidence = list(_evidence(losses, table, name_each=finding.rotating))
+    if finding.ranks and not finding.rotating and not table.hides_waits:
+        waited = cost * sum(loss.waited for loss in losses) / sum(loss.seconds for loss in losses)
+        others = name_ranks(np.delete(table.ranks, rows).tolist())
         finding.evidence.append(
-            "that time is lost bit by bit in the steps before, and the others wait in these"
-        )
-    if rows and not finding.rotating and not table.hides_waits:
-        share = (
-            cost * sum(loss.waited for loss in losses) / sum(loss.seconds for loss in losses) / step_seconds
-        )
-        others = np.delete(table.ranks, rows).tolist()
-        finding.evidence.append(
-            f"waiting in them takes {wording.percent(share)} of the time of {name_ranks(others)}"
+            f"waiting in them takes {wording.percent(waited / step_seconds)} of the time of {others}"
         )
     if phase == COMPILE:
         wording.add_recompilation(finding, table.ledgers)
     return finding
+
+
+def has_known_cause(losses: Sequence[Loss]) -> bool:
+    """Whether enough of them were seen to stand for the rest. One can be chance."""
+    return sum(loss.is_sure for loss in losses) >= min(2, len(losses))
+
+
+def _where(losses: Sequence[Loss], rows: list[int], table: Table) -> str:
+    if not rows and not any(loss.is_sure for loss in losses):
+        return "in a way that was not seen"
+    phase = losses[0].phase
+    where = (
+        "in a way that the phases do not show"
+        if phase == WAIT and table.hides_waits
+        else f"in {wording.phase_name(phase, table.ledgers[rows[0] if rows else 0])}"
+    )
+    if not rows:
+        return where + " on every rank" * (len(table.ranks) > 1)
+    return (
+        f"{where} on {'' if has_known_cause(losses) else 'at least '}{name_ranks(table.ranks[rows].tolist())}"
+    )
+
+
+def _function_at_edges(losses: Sequence[Loss], table: Table) -> Location | None:
+    """A sample at a slow step's edge may have found usual work, but hardly in the same function each time."""
+    seen = Counter[Location | None]()
+    for loss in losses:
+        ledger = table.ledgers[loss.rows[0] if loss.rows else 0]
+        seen.update(wording.lines_seen(ledger, loss.phase, [loss.step], exactly=True).keys())
+    found = wording.by_function(seen)
+    return found[0][0] if found and found[0][1] > max(1, seen.total() / 2) else None
+
+
+def _evidence(losses: Sequence[Loss], table: Table, *, name_each: bool) -> Iterator[str]:
+    named = [
+        f"{loss.step} ({name_ranks(table.ranks[list(loss.rows)].tolist())})"
+        if name_each and loss.is_sure
+        else str(loss.step)
+        for loss in losses[-_MOST_NAMED:]
+    ]
+    each = format_seconds(statistics.fmean(loss.seconds for loss in losses))
+    yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
+    if 0 < (sure := sum(loss.is_sure for loss in losses)) < len(losses):
+        yield f"that cause was seen in {sure} of them, and the others are of a similar length"
+    if losses[-1].built_up:
+        yield "that time is lost bit by bit in the steps before, and the others wait in these"

@@ -64,10 +64,11 @@ class Table:
                 explained[peers] = _explained_by(self.work[peers].astype(float), computing, known)
         return explained
 
-    @functools.cached_property
-    def sampled_steps(self) -> list[set[int]]:
-        """For each rank, the slow steps in which it took a stack sample."""
-        return [{each.step for each in ledger.notes.sightings} for ledger in self.ledgers]
+    def sampled(self, at: Ints) -> Flags:
+        """Whether each rank took a stack sample inside the delay of the slow steps at these places."""
+        steps = self.steps[at].tolist()
+        sampled = ({each.step for each in ledger.notes.sightings if each.seconds} for ledger in self.ledgers)
+        return np.array([[step in theirs for step in steps] for theirs in sampled])
 
     def step_times(self, own: Floats) -> Floats:
         """How long each step takes if the ranks work for these times, and otherwise only wait."""

@@ -90,7 +90,9 @@ def _without_shared(window: Window, phase: int) -> Floats:
     better = window.own.copy()
     for peers in window.table.peers:
         means = better[peers, :, phase].mean(1, keepdims=True)
-        better[peers, :, phase] *= 1 - means.min() / np.maximum(means, 1e-9)
+        # A straggler that has been taken away has its peers' times, but did not share their waste.
+        shared = min(means.min(), window.times[peers, :, phase].mean(1).min())
+        better[peers, :, phase] *= 1 - shared / np.maximum(means, 1e-9)
     return better
 
 

@@ -2,17 +2,23 @@
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed.ledger import Floats, Ints, Ledger
-from gpuprof_analysis.diagnosis.speed.noise import Noise
+from gpuprof_analysis.diagnosis.speed.fair_sample import balanced, true_mean
+from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints, Ledger
+from gpuprof_analysis.diagnosis.speed.noise import Noise, since_change
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.vitals import WAIT
 
+# Ranks that wait for each other have the same step times.
+_RANKS_ASKED = 8
+
 
 class Window:
-    def __init__(self, table: Table, usual: Ints, length: int, other_seconds: float, noise: Noise) -> None:
+    def __init__(
+        self, table: Table, is_slow: Flags, positions: Ints, other_seconds: float, noise: Noise
+    ) -> None:
         """`other_seconds` is what slow steps and pauses add to the average step."""
-        self.table, self.noise, self._usual = table, noise, usual
-        positions = usual[-length:]
+        self.table, self.noise, self._is_slow, self._positions = table, noise, is_slow, positions
+        self._usual, self._other_seconds = np.flatnonzero(table.shared & ~is_slow), other_seconds
         self.times: Floats = table.times[:, positions]
         self.own: Floats = self.times * table.visible
         """The ranks' time outside their waits, as it would be without the causes found so far."""
@@ -26,8 +32,19 @@ class Window:
 
     def widened(self) -> "Window":
         """All the usual steps that the ledgers hold, with no cause taken away."""
-        other_seconds = self.step_seconds - self.usual_seconds
-        return Window(self.table, self._usual, len(self._usual), other_seconds, self.noise)
+        return Window(self.table, self._is_slow, self._usual, self._other_seconds, self.noise)
+
+    def since_change(self, noise: Noise) -> "Window":
+        """A fair sample of the usual steps since the job's pace last changed, with no cause taken away."""
+        walls = self.table.times[:: 1 + len(self.own) // _RANKS_ASKED, self._usual].sum(-1)
+        length = max(len(since_change(walls.mean(0))), len(self.steps))
+        positions = balanced(self.table, self._usual[-length:], self._is_slow)
+        return Window(self.table, self._is_slow, positions, self._other_seconds, noise)
+
+    def unsampled_loss(self) -> float:
+        """By how much the mean step is longer than the typical one, if these are only a sample."""
+        mean = true_mean(self.table, self._positions, self._is_slow)
+        return mean - float(np.median(self.times[0].sum(-1))) if mean else 0.0
 
     def ledger(self, row: int | np.integer) -> Ledger:
         return self.table.ledgers[int(row)]

@@ -74,9 +74,11 @@ def lines_seen(
     """
     if phase in (GC, WAIT) or (ledger.on_gpu and phase not in (INPUT, OTHER)):
         return Counter()
-    return lines_in(
-        ledger.notes, {FORWARD, OTHER} if phase in (FORWARD, OTHER) and not exactly else {phase}, steps
-    )
+    return lines_in(ledger.notes, {phase} if exactly else phases_sampled_as(phase), steps)
+
+
+def phases_sampled_as(phase: int) -> set[int]:
+    return {FORWARD, OTHER} if phase in (FORWARD, OTHER) else {phase}
 
 
 def lines_in(notes: Notes, phases: set[int], steps: Iterable[int] = (0,)) -> Counter[Location | None]:

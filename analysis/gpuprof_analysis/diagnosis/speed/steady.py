@@ -1,0 +1,71 @@
+"""Find the causes that cost time in a job's usual steps, looking further back if those are uneven."""
+
+import numpy as np
+
+from gpuprof_analysis.diagnosis.speed import device_syncs, imbalance, late_ranks, noise, waste
+from gpuprof_analysis.diagnosis.speed.ledger import Account, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.window import Window
+from gpuprof_protos.formats.vitals import PHASES
+
+# Two looks at one fault differ by less than this share of its cost, or this many of its standard errors.
+_SAME_COST, _ERRORS = 1 / 3, 3
+# A delay in one step of eight is then suspected, and a rarer one that matters makes slow steps.
+_STEPS_TO_CLEAR = 48
+
+
+def account_for(window: Window) -> tuple[Window, Account]:
+    """The account of the usual steps, and the window that it rests on.
+
+    A delay that comes only every few steps, as from a loader's workers, needs many steps to be told from
+    noise. A new fault needs few, or the steps before it would hide it. So the longer look must bear out all
+    that the shorter one has found.
+    """
+    account = _find_causes(window)
+    if window.noise.one_look or not (_is_uneven(window) or _hides_a_loss(window)):
+        return window, account
+    wider = _find_causes(wide := window.since_change(window.noise))
+    if wider.findings and all(_bears_out(wider, each, window) for each in account.findings):
+        return wide, wider
+    if not (account.findings or account.unseen or account.newly_late or account.has_unpriced_work):
+        if suspected := _find_causes(window.since_change(noise.Noise(is_lenient=True))).findings:
+            account.unseen.append(f"too few steps have been measured to be sure that {suspected[0].summary}")
+        elif len(wide.steps) < _STEPS_TO_CLEAR and _hides_a_loss(wide):
+            account.unseen.append("some steps take longer, but too few have been measured to say why")
+    return window, account
+
+
+def _is_uneven(window: Window) -> bool:
+    """Whether neighbouring steps differ by enough to hide a finding. A change of pace alone does not."""
+    differences = np.abs(np.diff(window.times.sum(-1).mean(0)))
+    return bool(noise.costs_enough(float(differences.mean()) / 2, window.usual_seconds))
+
+
+def _hides_a_loss(window: Window) -> bool:
+    return bool(noise.costs_enough(window.unsampled_loss() / 2, window.usual_seconds))
+
+
+def _find_causes(window: Window) -> Account:
+    account = Account(mean_step_seconds=window.step_seconds)
+    waste.find_recompilation(window, account)
+    for peers in window.table.peers:
+        late_ranks.find_stragglers(window, peers, account)
+    late_ranks.find_heavy_stage(window, account)
+    account.doubted = imbalance.find_imbalance(window, account)
+    if any(each.kind == "straggler" for each in account.findings):
+        account.newly_late.clear()
+    waste.find_waste(window, account)
+    device_syncs.account_for_syncs(window, account)
+    return account
+
+
+def _bears_out(account: Account, finding: SpeedFinding, window: Window) -> bool:
+    """Whether the account has this finding of the window, at a cost from which it differs only by chance."""
+    rows = np.isin(window.table.ranks, finding.ranks or window.table.ranks)
+    times = window.times[rows][..., np.flatnonzero(np.isin(PHASES, [finding.phase or ""]))]
+    cost = finding.seconds_per_step or 0
+    chance = max(_SAME_COST * cost, _ERRORS * float(noise.standard_error(times.sum(-1).mean(0))))
+    return any(
+        (each.kind, each.ranks, each.cause) == (finding.kind, finding.ranks, finding.cause)
+        and abs((each.seconds_per_step or 0) - cost) < chance
+        for each in account.findings
+    )

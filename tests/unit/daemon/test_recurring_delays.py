@@ -1,0 +1,109 @@
+"""Delays that come every few steps or every few hundred, of which a rank measures and samples only some."""
+
+import pytest
+
+from tests.support.recurring import ALL, IN_TURN, Recurring
+from tests.support.simulated import diagnose, only_finding, simulate
+
+
+def assert_explained(delay):
+    diagnosis, cost = delay.diagnose()
+    assert [(each.ranks, each.phase, each.seconds_per_step) for each in diagnosis.findings] == [
+        (delay.culprits, delay.phase, pytest.approx(cost, rel=0.15))
+    ]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("who", [1, ALL, IN_TURN])
+@pytest.mark.parametrize("ranks", [2, 6])
+def test_a_short_delay_among_short_steps_gets_its_whole_cost_and_no_other_rank(ranks, who, seed):
+    assert_explained(Recurring(0.035, 0.17, 20, who=who, ranks=ranks, seed=seed))
+
+
+def test_a_delay_in_the_backward_pass_is_not_taken_for_waiting_in_the_steps_that_were_not_measured():
+    assert_explained(Recurring(0.035, 0.1, 10, "backward"))
+
+
+@pytest.mark.parametrize(
+    "delay",
+    [
+        Recurring(1, 0.7, 3, lasted_seconds=120),
+        Recurring(0.3, 0.2, 4, who=ALL, lasted_seconds=60),
+        Recurring(0.035, 0.066, 3, who=ALL),
+        Recurring(0.035, 0.025, 2, who=ALL, ranks=1),
+        Recurring(0.02, 0.03, 2, "forward"),
+        Recurring(0.02, 0.022, 4, "forward"),
+        Recurring(0.035, 0.052, 6, lasted_seconds=100),
+    ],
+    ids=repr,
+)
+def test_a_delay_in_every_few_steps_is_explained(delay):
+    assert_explained(delay)
+
+
+def test_until_such_a_delay_is_beyond_the_noise_the_job_is_not_called_healthy():
+    diagnosis = diagnose(simulate(1, 30, lambda _, step: {"input": 0.09 * (step % 4 == 0)}, scale=10))
+
+    assert diagnosis.verdict == "too_little_data"
+    assert "to be sure that getting input takes" in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nor_is_it_if_the_few_steps_that_were_measured_happened_to_miss_the_delay(seed):
+    assert Recurring(0.02, 0.015, 3, "other", spread=0.3, seed=seed).diagnose()[0].verdict != "healthy"
+
+
+def test_frequent_slow_steps_do_not_hide_rare_and_far_longer_ones():
+    def extra(rank, step):
+        return {"other": 0.26 * (rank == 1 and step % 3 == 1), "input": 3 * (rank == 0 and step % 51 == 0)}
+
+    findings = diagnose(simulate(3, 230, extra, scale=10)).findings
+
+    assert [(each.ranks, each.phase) for each in findings] == [([1], "other"), ([0], "input")]
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_a_rank_that_is_late_for_another_cause_at_the_same_time_is_no_part_of_a_finding(gap):
+    def extra(rank, step):
+        return {"input": 1.0 * (rank == 0 and step % 20 == 0), "gc": 0.8 * (rank == 2 and step % 60 == gap)}
+
+    findings = diagnose(simulate(4, 250, extra, scale=2)).findings
+
+    assert [(each.ranks, each.phase) for each in findings] == [([0], "input"), ([2], "gc")][: 1 + gap]
+
+
+def test_stragglers_that_are_late_in_different_steps_each_get_their_own_cost():
+    def extra(rank, step):
+        return {"input": 0.06 * (rank == 0 and step % 2), "other": 0.05 * (rank == 1 and not step % 2)}
+
+    findings = diagnose(simulate(4, 150, extra, scale=2)).findings
+
+    assert [(each.ranks, each.seconds_per_step) for each in findings] == [
+        ([0], pytest.approx(0.06, rel=0.1)),
+        ([1], pytest.approx(0.05, rel=0.1)),
+    ]
+
+
+def test_a_rank_with_slow_steps_is_not_blamed_for_a_rise_that_all_ranks_have():
+    def extra(rank, step):
+        return {"input": 0.05, "other": 0.6 * (rank == 1 and step % 8 == 0)} if step > 300 else {}
+
+    findings = diagnose(simulate(3, 500, extra, scale=1.5)).findings
+
+    assert [(each.ranks, each.phase) for each in findings] == [([1], "other"), ([], "input")]
+
+
+def test_a_stragglers_peers_do_not_pass_their_own_waste_on_to_it():
+    def extra(rank, step):
+        return {"forward": 0.07 * (rank == 0), "input": 0.14 * (rank == 1 and step % 3 == 0)}
+
+    assert all(each.ranks for each in diagnose(simulate(2, 150, extra, scale=2)).findings)
+
+
+def test_steady_garbage_collection_does_not_claim_a_delay_that_was_not_measured():
+    def extra(rank, step):
+        return {"gc": 0.004, "input": 0.2 * (rank == 1 and step % 15 == 0)}
+
+    finding = only_finding(simulate(2, 1500, extra, scale=0.2))
+
+    assert (finding.cause, finding.seconds_per_step) == ("input", pytest.approx(0.04 / 15, rel=0.1))
