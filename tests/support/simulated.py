@@ -8,10 +8,11 @@ import statistics
 from functools import partial
 from unittest import mock
 
+from gpuprof_agent.runtime import gc_clock
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry import step_samples
 from gpuprof_agent.telemetry.attention import Attention
-from gpuprof_agent.telemetry.phases import gc_clock, probes
+from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.phases.schedule import affordable_level, next_sampled_step
 from gpuprof_agent.telemetry.signal import Training
 from gpuprof_agent.telemetry.signals.ledger import Ledger
@@ -98,8 +99,8 @@ def _record(rows, cpu_delay, stacks):
     since_beat = beats = typical = 0
     for number, (phases, more) in enumerate(rows, start=1):
         clock += sum(phases)
-        steps.boundary()
         gc_clock.total_ns[0] += round(1e9 * phases[GC])
+        steps.boundary()
         stacks.take(number, phases, attention.sample_seconds)
         compiled[number] = more.get("compile_seconds", 0)
         if "pause" in more:

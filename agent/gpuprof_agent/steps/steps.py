@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 
+from gpuprof_agent.runtime import gc_clock
 from gpuprof_protos.errors import GpuprofError
 from gpuprof_protos.formats.numbering import BY_JOB, FROM_ATTACH, FROM_START, Milestones
 from gpuprof_protos.formats.page import BOUNDARIES, LAST_STEP_NS, STEP_BUCKETS, STEP_OFFSET
@@ -29,6 +30,7 @@ class Steps:
         self._counters = counters
         self._clock = clock
         self._ends_ns = self._true_ends_ns = [0] * _RING_SIZE
+        self._gc_total_ns, self._collected_ns = gc_clock.total_ns, [0] * _RING_SIZE
         self._timed_on_device: int | None = None
         self.count = 0
         """Boundaries seen by this process."""
@@ -51,7 +53,9 @@ class Steps:
 
     def boundary(self) -> None:
         count, counters, clock = self.count + 1, self._counters, self._clock
-        self._ends_ns[count % _RING_SIZE] = counters[LAST_STEP_NS] = clock()
+        place = count % _RING_SIZE
+        self._ends_ns[place] = counters[LAST_STEP_NS] = clock()
+        self._collected_ns[place] = self._gc_total_ns[0]
         self.count = counters[BOUNDARIES] = count
         if count >= self.due:
             self.on_due()
@@ -131,6 +135,10 @@ class Steps:
 
     def host_durations(self, after: int, until: int) -> list[float]:
         return _intervals(self._ends_ns, after, until)
+
+    def collected_seconds(self, count: int) -> float:
+        """The time that garbage collection took in the step that ended at that boundary."""
+        return sum(_intervals(self._collected_ns, count - 1, count))
 
     def recent_durations(self, after: int = 0) -> list[float]:
         """The seconds of the last 32 steps or, if steps are short, of a sample from the last few seconds.

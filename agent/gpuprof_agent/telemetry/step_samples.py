@@ -63,7 +63,7 @@ class StepSamples:
             return []
         last, usual = step.samples[-1], self.usual_seconds
         if (until_edge := step_seconds - usual - step.running_seconds) >= 0:
-            seconds = last.seconds + until_edge if last.seconds else 0.0
+            seconds = last.seconds + until_edge * (step.running_seconds >= usual)
         elif step.late_seconds > usual:
             seconds = min(last.seconds, step.late_seconds)
         else:

@@ -8,18 +8,18 @@ from unittest import mock
 import pytest
 
 from gpuprof_agent import failure
-from gpuprof_agent.runtime import out_of_memory
+from gpuprof_agent.runtime import gc_clock, out_of_memory
 from gpuprof_agent.steps.chores import Chores
 from gpuprof_agent.steps.steps import Steps
 from gpuprof_agent.telemetry import span_log
 from gpuprof_agent.telemetry.page_writer import PageWriter
-from gpuprof_agent.telemetry.phases import gc_clock, probes
+from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.publisher import Publisher
 from gpuprof_agent.telemetry.signals import functions
 from gpuprof_agent.telemetry.signals.memory import Memory
 from gpuprof_agent.telemetry.stack_samples import Seen
 from gpuprof_protos.formats import page
-from gpuprof_protos.formats.ledger import ENTRY_RECORDS
+from gpuprof_protos.formats.ledger import ENTRY_RECORDS, SYNC
 from gpuprof_protos.formats.manifest import RECORDING
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, MOST_SPANS, PHASES, Span, unpack_spans
 
@@ -86,9 +86,8 @@ def test_a_slow_step_is_published_at_once_and_so_are_the_steps_after_it(steady):
     assert [steady.publishes_after() for _ in range(2)] == [True, False]
 
 
-def test_a_hiccup_waits_for_the_next_page_and_is_not_put_down_to_later_collections(new, monkeypatch):
+def test_a_hiccup_waits_for_the_next_page_and_is_not_put_down_to_later_collections(new):
     short = [0.02] * 50
-    monkeypatch.setattr(gc_clock, "total_ns", [0, 0])
     for _ in range(30):
         new.publishes_after(short)
     assert any(new.publishes_after(short) for _ in range(5))
@@ -101,6 +100,34 @@ def test_a_hiccup_waits_for_the_next_page_and_is_not_put_down_to_later_collectio
     slow = ENTRY_RECORDS.unpack(latest.entries, 1000, ENTRY_RECORDS.layout)[0]
     assert latest.slow_steps == [slow.step]
     assert (sum(slow.phases), slow.phases[GC]) == (pytest.approx(0.06), 0)
+
+
+def test_each_slow_step_has_the_collections_that_ran_in_it(steady):
+    steady.publishes_after([0.5])
+    gc_clock.total_ns[0] += 3 * 10**8
+    assert steady.publishes_after([0.5, 0.1, 0.5, *USUAL])
+
+    slow = ENTRY_RECORDS.unpack(steady.publisher.latest.entries, 1000, ENTRY_RECORDS.layout)
+    assert [each.phases[GC] for each in slow[:3]] == [0, pytest.approx(0.3), 0]
+
+
+def test_a_host_that_ran_ahead_of_a_slow_step_is_known_to_have_waited_without_a_sample(steady):
+    steady.steps.start_true_time()
+    for seconds in [2.0, *USUAL]:
+        steady.now += 0.1
+        steady.steps.boundary()
+        steady.steps.add_true_time(steady.steps.count, [seconds])
+
+    assert steady.publishes_after([])
+    (seen,) = (each for each in steady.publisher.latest.notes.sightings if each.step)
+    assert (seen.phase, seen.seconds) == (SYNC, pytest.approx(1.9))
+
+
+@pytest.mark.parametrize("period", range(3, 12))
+def test_a_periodic_task_is_never_the_typical_step(new, period):
+    for _ in range(400 // period):
+        new.publishes_after([0.02] * (period - 1) + [0.04])
+        assert new.steps.count < 3 or new.steps.typical_seconds() == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize(("step", "gap"), [(0.02, math.inf), (0.1, math.inf), (0.5, 0.4)])

@@ -1,5 +1,7 @@
 """A live signal that fails costs only itself. integration/agent/test_failing_signals.py has a real job."""
 
+import os
+
 import msgspec
 import pytest
 
@@ -106,3 +108,15 @@ def test_the_errors_of_all_signals_fit_in_the_page(start):
         failure.lose_signal(name, ValueError("\x01" * 9000))
 
     assert tuple(rank.stats_after(1).failed_signals) == page.SIGNALS
+
+
+def test_the_pages_file_follows_its_counters_between_pages_and_is_made_whole_if_cut_short(start):
+    rank = start()
+    rank.stats_after(3)
+    for cut_short in (False, True):
+        rank.steps.boundary()
+        if cut_short:
+            os.truncate(rank.path, 100)
+        rank.writer.copy_to_file()
+
+        assert rank.path.read_bytes() == rank.writer.contents()

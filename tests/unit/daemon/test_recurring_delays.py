@@ -1,5 +1,7 @@
 """Delays that come every few steps or every few hundred, of which a rank measures and samples only some."""
 
+import random
+
 import pytest
 
 from tests.support.recurring import ALL, IN_TURN, Recurring
@@ -53,6 +55,17 @@ def test_nor_is_it_if_the_few_steps_that_were_measured_happened_to_miss_the_dela
     assert Recurring(0.02, 0.015, 3, "other", spread=0.3, seed=seed).diagnose()[0].verdict != "healthy"
 
 
+def test_nor_is_it_if_slow_steps_of_many_causes_add_up():
+    def extra(rank, step):
+        phase = ["input", "other", "gc", "optimizer"][step // 10 % 4]
+        return {phase: 0.14 * (rank == 0 and step % 10 == 0)}
+
+    diagnosis = diagnose(simulate(2, 205, extra, scale=2))
+
+    assert (diagnosis.verdict, diagnosis.findings) == ("too_little_data", [])
+    assert "(12%), but no one cause" in diagnosis.notes[0]
+
+
 def test_frequent_slow_steps_do_not_hide_rare_and_far_longer_ones():
     def extra(rank, step):
         return {"other": 0.26 * (rank == 1 and step % 3 == 1), "input": 3 * (rank == 0 and step % 51 == 0)}
@@ -81,6 +94,48 @@ def test_stragglers_that_are_late_in_different_steps_each_get_their_own_cost():
     assert [(each.ranks, each.seconds_per_step) for each in findings] == [
         ([0], pytest.approx(0.06, rel=0.1)),
         ([1], pytest.approx(0.05, rel=0.1)),
+    ]
+
+
+def test_stragglers_that_are_late_in_the_same_steps_share_the_cost_of_repairing_both():
+    def extra(rank, _):
+        return {"input": 0.05 * (rank == 0), "other": 0.04 * (rank == 1)}
+
+    findings = diagnose(simulate(4, 100, extra, scale=2)).findings
+
+    assert [each.seconds_per_step for each in findings] == [pytest.approx(0.1, rel=0.1)] * 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_repaired_straggler_is_not_found_again_by_the_longer_look_that_uneven_steps_get(seed):
+    def extra(rank, step):
+        uneven = random.Random(f"{seed} {step}").uniform(0, 0.12)
+        return {"forward": uneven, "input": 0.015 * (rank == 1 and step < 200)}
+
+    assert diagnose(simulate(4, 260, extra, scale=3, seed=seed)).verdict == "healthy"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cause_that_has_ended_is_not_lent_to_later_slow_steps_of_its_length(seed):
+    def extra(rank, step):
+        late = {0: step > 1300 and step % 25 == seed, 1: step < 1200 and step % 20 == seed}[rank]
+        return {"other" if rank else "input": 0.6 * late}
+
+    diagnosis = diagnose(simulate(2, 1800, extra, scale=0.2, seed=seed))
+
+    assert [each.ranks for each in diagnosis.findings] == [[0]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_ranks_collections_are_told_from_anothers_delays_of_the_same_length(seed):
+    def extra(rank, step):
+        return {"gc": 0.5 * (rank == 1 and step % 20 == 0), "input": 0.6 * (rank == 0 and step % 20 == 10)}
+
+    findings = diagnose(simulate(2, 1500, extra, scale=0.2, seed=seed)).findings
+
+    assert [(each.ranks, each.cause, each.seconds_per_step) for each in findings] == [
+        ([0], "input", pytest.approx(0.006, rel=0.1)),
+        ([1], "gc", pytest.approx(0.005, rel=0.1)),
     ]
 
 

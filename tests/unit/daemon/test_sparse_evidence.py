@@ -160,6 +160,17 @@ def test_the_jobs_own_python_is_not_priced_by_stack_samples_from_before_it_slowe
     assert (first.location.function, first.seconds_per_step) == ("log", pytest.approx(0.06, rel=0.15))
 
 
+def test_own_python_that_a_measured_phase_prices_stays_a_finding_while_the_pace_wavers():
+    (report,) = simulate(1, 200, lambda _, step: {"other": 0.04, "backward": 0.03 * (step > 193)}, scale=3)
+    notes = {"locations": ["log (/job/a.py:7)"], "sightings": [[0, 0, OTHER, 5]]}
+    notes |= {"sampled_seconds": 20, "samples": 100}
+    report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | notes).encode()
+
+    (finding,) = diagnose([report]).findings
+
+    assert (finding.location.function, finding.seconds_per_step) == ("log", pytest.approx(0.12, rel=0.05))
+
+
 def test_hiccups_in_a_job_that_has_just_slowed_are_no_spike():
     def extra(_, step):
         return {"other": 0.07 * (step > 300) + 0.05 * (step in (305, 320, 333))}

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from gpuprof_agent import failure
-from gpuprof_agent.runtime import torch_private
-from gpuprof_agent.telemetry.phases import batches, gc_clock, model
+from gpuprof_agent.runtime import gc_clock, torch_private
+from gpuprof_agent.telemetry.phases import batches, model
 from gpuprof_agent.telemetry.phases.timeline import Timeline, Waits
 from gpuprof_agent.telemetry.phases.torch_private import (
     HOOK_KEY,

@@ -10,7 +10,7 @@ import torch
 
 from gpuprof_agent import failure
 from gpuprof_agent.runtime import gpu, gpu_events, torch_private
-from gpuprof_agent.telemetry.phases.gc_clock import total_ns as collected_ns
+from gpuprof_agent.runtime.gc_clock import total_ns as collected_ns
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OPTIMIZER, OTHER, PHASES, WAIT
 
 # A step with more, such as one that holds a long evaluation, has only its wall time measured.

@@ -4,13 +4,13 @@ import sys
 import time
 from collections import deque
 
-from gpuprof_agent.runtime import gpu
+from gpuprof_agent.runtime import gc_clock, gpu
 from gpuprof_agent.runtime.blocked_call import is_in_device_sync, is_in_native_wait
 from gpuprof_agent.runtime.cpu_delay import is_runnable
 from gpuprof_agent.runtime.foreign_frames import are_safe_while_running
 from gpuprof_agent.telemetry import latest_notes, stacks
 from gpuprof_agent.telemetry.attention import CLOSE_SAMPLE_SECONDS
-from gpuprof_agent.telemetry.phases import gc_clock, probes
+from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_agent.telemetry.stack_samples import look_at
 from gpuprof_agent.telemetry.step_samples import Sample, StepSamples, busiest

@@ -3,10 +3,9 @@
 import statistics
 from collections import deque
 
-from gpuprof_agent.runtime import gpu
+from gpuprof_agent.runtime import gc_clock, gpu
 from gpuprof_agent.runtime.cpu_delay import scheduling_seconds
 from gpuprof_agent.runtime.nccl_link import NcclTotals
-from gpuprof_agent.telemetry.phases import gc_clock
 from gpuprof_agent.telemetry.phases.gc_cost import GcCost
 from gpuprof_agent.telemetry.phases.totals import PhaseTotals
 from gpuprof_agent.telemetry.signal import Signal, Training, wall_time

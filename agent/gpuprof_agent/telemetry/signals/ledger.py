@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuprof_agent.runtime import gpu
 from gpuprof_agent.telemetry.attention import LEAST_DELAY_SECONDS
-from gpuprof_agent.telemetry.phases import gc_clock, probes
+from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.signal import Signal, Training
 from gpuprof_protos.formats import ledger
 from gpuprof_protos.formats.ledger import (
@@ -23,8 +23,6 @@ from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, P
 
 # Diagnosis counts a slow step once it has seen a usual one after it, which the first page may not hold.
 _PAGES_FOR_A_DELAY = 2
-# Over half, so that one of two equal delays cannot stand for both.
-_MOST_OF_A_DELAY = 0.6
 
 
 class _Delay(NamedTuple):
@@ -32,7 +30,6 @@ class _Delay(NamedTuple):
 
     boundary: int
     seconds: float
-    is_collection: bool
 
 
 class _SlowStep(NamedTuple):
@@ -48,7 +45,7 @@ class Ledger(Signal):
         self._slow: dict[int, _SlowStep] = {}
         self._delays: list[_Delay] = []
         self._usual = (0.0,) * len(PHASES)
-        self._seen = self._offset = self._shift = self._collected_ns = self._pages_owed = 0
+        self._seen = self._offset = self._shift = self._pages_owed = 0
 
     def has_details(self, typical_seconds: float) -> bool:
         """Whether steps were slow by more than a hiccup, which can wait for the next page."""
@@ -90,16 +87,10 @@ class Ledger(Signal):
 
     def _note_delays(self, typical_seconds: float) -> None:
         seen, self._seen = self._seen, self._steps.timed
-        before, self._collected_ns = self._collected_ns, gc_clock.total_ns[0]
         durations, longest = self._steps.durations(seen, self._seen), SLOW_FACTOR * typical_seconds
         if durations and max(durations) > longest:
             numbered = enumerate(durations, self._seen - len(durations) + 1)
-            slow = {count: seconds for count, seconds in numbered if seconds > longest}
-            collected = (self._collected_ns - before) / 1e9 - self._usual[GC] * len(durations)
-            collections = _collections(
-                {count: each - typical_seconds for count, each in slow.items()}, collected
-            )
-            self._delays += [_Delay(count, seconds, count in collections) for count, seconds in slow.items()]
+            self._delays += [_Delay(count, seconds) for count, seconds in numbered if seconds > longest]
 
     def _add_slow_steps(self, draft: Draft) -> None:
         """Keep every step that was slow by its wall time, whether or not its phases were measured."""
@@ -107,14 +98,16 @@ class Ledger(Signal):
         self._note_delays(typical)
         delays, self._delays = self._delays, []
         self._attention.expect_again([delay.seconds - typical for delay in delays] if typical else [])
-        for count, seconds, is_collection in delays:
+        for count, seconds in delays:
             if seconds > SLOW_FACTOR * typical > 0:
                 step, excess = steps.number_of(count), seconds - typical
                 lines, phases = draft.lines_of(step, seconds), list(self._usual)
-                # A host that was not held up had run ahead of its GPU, and waits for it in a later step.
                 if sum(steps.host_durations(count - 1, count)) < typical + excess / 2:
+                    # The host had run ahead of its GPU, and waits for it in a later step.
                     lines = [(("", SYNC), excess)]
-                phases[GC if is_collection else _phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
+                else:
+                    phases[GC] = min(steps.collected_seconds(count), phases[GC] + excess)
+                phases[_phase_of_excess(lines)] += max(0.0, seconds - sum(phases))
                 saved = any(
                     steps.ended_at(count - 1) < at <= steps.ended_at(count) for at in probes.saves.copy()
                 )
@@ -131,13 +124,6 @@ class Ledger(Signal):
         if pause or compiling:
             entry = entry._replace(pause=pause, compile_seconds=compiling)
         return ENTRY_RECORDS.pack(entry)
-
-
-def _collections(delays: dict[int, float], collected_seconds: float) -> set[int]:
-    """Which of the delays between two heartbeats were garbage collection, of which only the sum is known."""
-    short_enough = {key for key, seconds in delays.items() if _MOST_OF_A_DELAY * seconds < collected_seconds}
-    explains_all = _MOST_OF_A_DELAY * sum(delays[key] for key in short_enough) < collected_seconds
-    return short_enough if explains_all else set()
 
 
 def _phase_of_excess(lines: Lines) -> int:

@@ -104,6 +104,8 @@ def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noi
     window, account = steady.account_for(window)
     for each, cost in costs:
         _add_slow_steps(each, cost, window, account)
+    if not (account.findings or account.unseen or noise.one_look):
+        _note_mixed_slow_steps(losses, steps_in_window, window, account)
     return account
 
 
@@ -133,6 +135,19 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
         account.unseen.append(f"{spike.summary}; more of them should show why, so try again shortly")
     else:
         account.findings.append(spike)
+
+
+def _note_mixed_slow_steps(
+    losses: list[slow_steps.Loss], least_steps: float, window: Window, account: Account
+) -> None:
+    wasted = [loss for loss in losses if not (loss.pause or loss.is_model_work)]
+    if len(wasted) <= spikes.TIMES_FOR_A_RATE:
+        return
+    cost = spikes.cost_per_step(wasted, window.table, least_steps)
+    # Hiccups of all kinds add up on a busy machine, so this takes twice what a finding does.
+    if costs_enough(cost / 2, window.step_seconds):
+        share = a_step(cost, window.step_seconds)
+        account.unseen.append(f"slow steps cost {share}, but no one cause was seen in enough of them")
 
 
 def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str) -> None:

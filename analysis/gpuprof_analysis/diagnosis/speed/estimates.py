@@ -16,6 +16,8 @@ from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, OPTIMIZER, OTHE
 
 # Delays with one cause mostly differ by less than this factor.
 _SAME_LENGTH = 1.5
+# A cause can end and another begin, so this many repeats in between count like that difference in length.
+_REPEATS_APART = 20
 # A sample seldom falls in a phase that takes less of a delay.
 _LEAST_SHARE = 0.1
 # A rank times these in every step, so they need no sample and are never lent.
@@ -45,7 +47,7 @@ def is_same_length(delays: Floats, delay: float) -> Flags:
 
 
 def fill_in(table: Table, is_long: Flags) -> Estimates:
-    """Give each of these steps the phases of the closest in length that agrees with all that was seen."""
+    """Give each of these steps the phases of a repeat that agrees with all that was seen."""
     estimates = Estimates(np.arange(len(table.steps)), table.shared.copy())
     if (is_long & ~table.shared).any():
         steps = _LongSteps(table, at := np.flatnonzero(is_long))
@@ -55,7 +57,7 @@ def fill_in(table: Table, is_long: Flags) -> Estimates:
             if (repeat := steps.best_repeat_of(step)) is not None:
                 steps.lend(repeat, step)
                 estimates.source[at[step]] = estimates.source[at[repeat]]
-        table.times[:, at], table.pauses[:, at] = table.usual[:, None] + steps.excess, steps.pauses
+        table.times[:, at] = table.usual[:, None] + steps.excess
     return estimates
 
 
@@ -64,7 +66,7 @@ class _LongSteps:
 
     def __init__(self, table: Table, at: Ints) -> None:
         self.excess: Floats = table.times[:, at] - table.usual[:, None]
-        self.pauses: Ints = table.pauses[:, at]
+        self._is_paused: Flags = (table.pauses[:, at] != Pause.NONE).any(0)
         self._quorum, self._lost = table.quorum, self.excess.sum(-1)
         self._lengths: Floats = self._lost.max(0)
         self._is_delayed: Flags = self._lost > self._lengths / 2
@@ -75,6 +77,10 @@ class _LongSteps:
         self._is_seen: Flags = self._is_delayed & (self._is_timed | ~is_default | table.sampled(at))
         self._may_be = _phases_behind_a_sample(on_gpu=table.ledgers[0].on_gpu)
         self.known: Ints = np.where(table.shared[at], _Known.MEASURED, self._judge_samples())
+        # In these a rank was seen to wait that every known cause would have kept busy.
+        self._is_unexplained: Flags = np.zeros(len(at), np.bool_)
+        only_waits = np.flatnonzero((self.known == _Known.NO_CAUSE) & self._is_seen.any(0)).tolist()
+        self._is_unexplained[[step for step in only_waits if self.best_repeat_of(step) is None]] = True
 
     def _judge_samples(self) -> Ints:
         """Say how well each step is known. If most ranks were seen busy and none waiting, all were busy."""
@@ -85,35 +91,35 @@ class _LongSteps:
         for step in np.flatnonzero(all_were_busy).tolist():
             unseen = self._is_delayed[:, step] & ~self._is_seen[:, step]
             self.excess[unseen, step] = self.excess[is_busy[:, step], step].mean(0)
-        is_noted = (np.isin(self._phases, _ALWAYS_TIMED) & self._is_delayed | (self.pauses > 0)).any(0)
+        is_noted = (np.isin(self._phases, _ALWAYS_TIMED) & self._is_delayed).any(0) | self._is_paused
         has_cause = is_noted | all_were_busy | (is_busy.any(0) & some_were_spared)
         return np.select([has_cause, is_busy.any(0)], [_Known.THE_CAUSE, _Known.A_BUSY_RANK], _Known.NO_CAUSE)
 
     def best_repeat_of(self, step: int) -> int | None:
-        length = float(self._lengths[step])
-        others = np.flatnonzero((self.known > self.known[step]) & is_same_length(self._lengths, length))
-        if self.pauses[:, step].any() or not (others := others[self._agree(others, step)]).size:
+        """The closest in length and time, unless that one speaks of a cause that is not yet known."""
+        repeats = np.flatnonzero(is_same_length(self._lengths, length := float(self._lengths[step])))
+        apart = np.abs(np.arange(len(repeats)) - np.searchsorted(repeats, step)) / _REPEATS_APART
+        distances = apart + np.abs(np.log(self._lengths[repeats] / length)) / np.log(_SAME_LENGTH)
+        says_more = (self.known[repeats] > self.known[step]) | self._is_unexplained[repeats]
+        chosen = np.flatnonzero(says_more)
+        if self._is_paused[step] or not (chosen := chosen[self._agree(repeats[chosen], step)]).size:
             return None
-        return int(others[np.abs(self._lengths[others] - length).argmin()])
+        best = int(repeats[chosen[distances[chosen].argmin()]])
+        return None if self._is_unexplained[best] else best
 
     def _agree(self, others: Ints, step: int) -> Flags:
         """Whether this step could be a repeat of each of the others, by what its ranks saw and did not."""
         holds = self.excess[:, others] > _LEAST_SHARE * self._lengths[others, None]
-        is_seen, phases, pauses = self._is_seen[:, [step]], self._phases[:, step], self.pauses[:, others]
-        fits = (holds & self._may_be[phases][:, None]).any(-1) | ~is_seen
-        would_have_shown = (
-            (holds[..., _ALWAYS_TIMED].any(-1) & ~np.isin(phases, _ALWAYS_TIMED)[:, None])
-            | (pauses == Pause.CHECKPOINT)
-            | ((pauses == Pause.EVALUATION) & is_seen)
-        )
+        phases = self._phases[:, step]
+        fits = (holds & self._may_be[phases][:, None]).any(-1) | ~self._is_seen[:, [step]]
+        would_have_shown = holds[..., _ALWAYS_TIMED].any(-1) & ~np.isin(phases, _ALWAYS_TIMED)[:, None]
         delays_the_same = (self._is_delayed[:, others] == self._is_delayed[:, [step]]).sum(0) >= self._quorum
-        return np.asarray((fits & ~would_have_shown).all(0) & delays_the_same)
+        return np.asarray((fits & ~would_have_shown).all(0) & delays_the_same & ~self._is_paused[others])
 
     def lend(self, repeat: int, step: int) -> None:
         rows = self._is_delayed[:, step] & self._is_delayed[:, repeat] & ~self._is_timed[:, step]
         stretch = self._lost[rows, step] / self._lost[rows, repeat]
         self.excess[rows, step] = self.excess[rows, repeat] * stretch[:, None]
-        self.pauses[:, step] = self.pauses[:, repeat]
 
 
 def _phases_behind_a_sample(*, on_gpu: bool) -> Flags:

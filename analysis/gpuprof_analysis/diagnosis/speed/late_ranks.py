@@ -51,10 +51,11 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
         cost = _less_usual_waiting(window, rows[0], others, cost)
         extra, heavier = (window.own - better).mean(1), set(peers[is_heavier].tolist())
         causes = group_by(rows.tolist(), lambda row: (row in heavier, _main_phase(extra[row])))
-        for (has_more_work, phase), alike in causes.items():
-            # Ranks that are late in the same steps gain nothing until all are repaired.
-            alone = min(_gain_of_repairing(window, np.array(alike), better), cost)
-            theirs = alone if noise.costs_enough(alone, window.step_seconds) else cost
+        costs = [min(_gain_of_repairing(window, np.array(alike), better), cost) for alike in causes.values()]
+        # Ranks that are late in the same steps gain little until all are repaired.
+        if not noise.costs_enough(min(costs), window.step_seconds):
+            costs = [cost] * len(costs)
+        for ((has_more_work, phase), alike), theirs in zip(causes.items(), costs, strict=True):
             _Straggler(window, np.array(alike), others, phase, theirs).add_to(
                 account, has_more_work=has_more_work
             )

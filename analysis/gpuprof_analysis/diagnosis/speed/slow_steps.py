@@ -53,10 +53,10 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     slow_on = (walls - (by_work - np.median(by_work[table.shared])) > SLOW_FACTOR * usual) & table.present
     # A step holds the passes of two when GradScaler skips the optimizer.
     joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
-    source, is_sure = estimates.fill_in(table, (slow_on | joined | (table.pauses != Pause.NONE)).any(0))
     paused = (table.pauses != Pause.NONE).any(0)
+    source, is_sure = estimates.fill_in(table, (slow_on | joined).any(0) | paused)
     is_slow = (slow_on & ~joined[:, source]).any(0) | paused
-    runs = [run for run in _runs(table, is_slow) if len(run) <= _LONGEST_RUN]
+    runs = _runs(table, is_slow)
     if _are_frequent(table, runs):
         is_rare = paused | (walls.max(0) > SLOW_FACTOR * np.median(walls.max(0)[is_slow]))
         runs = _runs(table, is_rare & is_slow)
@@ -80,7 +80,9 @@ def _runs(table: Table, is_slow: Flags) -> list[list[int]]:
     # One that was entered for its wall time alone shows that the steps beside it would have been too.
     most_gap = np.where(table.shared[positions[:-1]] & table.shared[positions[1:]], _LONGEST_RUN, 1)
     apart = (np.diff(positions) > 1) | (np.diff(table.steps[positions]) > most_gap)
-    return [run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if len(run)]
+    return [
+        run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if 0 < len(run) <= _LONGEST_RUN
+    ]
 
 
 def _are_frequent(table: Table, runs: list[list[int]]) -> bool:

@@ -22,7 +22,7 @@ from gpuprof_protos.text.units import format_seconds
 TIMES_FOR_A_RATE = 3
 # What has not come again after this many of its longest gaps has stopped.
 _GAPS_TO_FORGET = 3
-# Further back a ledger has kept only the slow steps that happened to be measured.
+# Further back a ledger has dropped the shorter of a cause's slow steps.
 _MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
 _MOST_NAMED = 6
 
@@ -32,7 +32,7 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
 
     A burst of hiccups is spread over `least_steps`, unless it costs enough even then.
     """
-    steps, now = sorted({loss.step for loss in losses})[-_MOST_TIMES_FOR_A_RATE:], int(table.steps[-1])
+    steps, now = _without_gaps(sorted({loss.step for loss in losses}), table), int(table.steps[-1])
     gaps = [later - earlier for earlier, later in itertools.pairwise(steps)]
     span: float = now - min(ledger.first_step for ledger in table.ledgers)
     if len(steps) >= TIMES_FOR_A_RATE:
@@ -43,6 +43,13 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
     lately = sum(loss.seconds for loss in losses if loss.step >= min(steps[0], now - least_steps))
     matters = noise.costs_enough(lately / max(least_steps, 1), float(np.median(table.usual_wall)))
     return lost / max(span, 1 if matters and len(steps) >= TIMES_FOR_A_RATE else least_steps, 1)
+
+
+def _without_gaps(steps: list[int], table: Table) -> list[int]:
+    """The latest of these, since when the ledger has kept them all and not only those that were measured."""
+    steps = steps[-_MOST_TIMES_FOR_A_RATE:]
+    first = int(table.shared[np.searchsorted(table.steps, steps)].argmin())
+    return steps[first:] if len(steps) - first > TIMES_FOR_A_RATE else steps
 
 
 def by_cause(losses: Sequence[Loss]) -> list[list[Loss]]:
@@ -121,7 +128,7 @@ def _evidence(losses: Sequence[Loss], table: Table, *, name_each: bool) -> Itera
     ]
     each = format_seconds(statistics.fmean(loss.seconds for loss in losses))
     yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
-    if 0 < (sure := sum(loss.is_sure for loss in losses)) < len(losses):
-        yield f"that cause was seen in {sure} of them, and the others are of a similar length"
+    if 0 < len(sure := [loss.step for loss in losses if loss.is_sure]) < len(losses):
+        yield f"that cause was seen in {len(sure)} of them, last in step {sure[-1]}; the rest are as long"
     if losses[-1].built_up:
         yield "that time is lost bit by bit in the steps before, and the others wait in these"

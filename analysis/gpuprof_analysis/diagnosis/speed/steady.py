@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import device_syncs, imbalance, late_ranks, noise, waste
-from gpuprof_analysis.diagnosis.speed.ledger import Account, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import Window
-from gpuprof_protos.formats.vitals import PHASES
+from gpuprof_protos.formats.vitals import FORWARD, PHASES
 
 # Two looks at one fault differ by less than this share of its cost, or this many of its standard errors.
 _SAME_COST, _ERRORS = 1 / 3, 3
@@ -23,15 +23,40 @@ def account_for(window: Window) -> tuple[Window, Account]:
     account = _find_causes(window)
     if window.noise.one_look or not (_is_uneven(window) or _hides_a_loss(window)):
         return window, account
-    wider = _find_causes(wide := window.since_change(window.noise))
+    wide, wider = _look_back(window, window.noise)
     if wider.findings and all(_bears_out(wider, each, window) for each in account.findings):
+        wider.newly_late |= account.newly_late.difference(*(each.ranks for each in wider.findings))
         return wide, wider
     if not (account.findings or account.unseen or account.newly_late or account.has_unpriced_work):
-        if suspected := _find_causes(window.since_change(noise.Noise(is_lenient=True))).findings:
+        if suspected := _look_back(window, noise.Noise(is_lenient=True))[1].findings:
             account.unseen.append(f"too few steps have been measured to be sure that {suspected[0].summary}")
         elif len(wide.steps) < _STEPS_TO_CLEAR and _hides_a_loss(wide):
             account.unseen.append("some steps take longer, but too few have been measured to say why")
     return window, account
+
+
+def _look_back(window: Window, judge: noise.Noise) -> tuple[Window, Account]:
+    """Account for the steps since the last change in the job's pace, or in anything that is found."""
+
+    def unchanged_for(series: Floats) -> int:
+        return max(len(noise.since_change(series)), len(window.steps))
+
+    length = unchanged_for(window.seconds_ever(np.arange(len(window.own))))
+    account = _find_causes(wide := window.latest(length, judge))
+    # Uneven steps can hide from the pace that a rank has been repaired.
+    shorter = min((unchanged_for(_seconds_of(each, window)) for each in account.findings), default=length)
+    if shorter < length:
+        account = _find_causes(wide := window.latest(shorter, judge))
+    return wide, account
+
+
+def _seconds_of(finding: SpeedFinding, window: Window) -> Floats:
+    """The time of the finding's phase in each usual step, beyond that of the ranks that it does not name."""
+    is_named = np.isin(window.table.ranks, finding.ranks or window.table.ranks)
+    phase = PHASES.index(finding.phase or PHASES[FORWARD])
+    named, others = (np.flatnonzero(each) for each in (is_named, ~is_named))
+    seconds = window.seconds_ever(named, phases := slice(phase, phase + 1))
+    return seconds - window.seconds_ever(others, phases) if len(others) else seconds
 
 
 def _is_uneven(window: Window) -> bool:
@@ -60,10 +85,8 @@ def _find_causes(window: Window) -> Account:
 
 def _bears_out(account: Account, finding: SpeedFinding, window: Window) -> bool:
     """Whether the account has this finding of the window, at a cost from which it differs only by chance."""
-    rows = np.isin(window.table.ranks, finding.ranks or window.table.ranks)
-    times = window.times[rows][..., np.flatnonzero(np.isin(PHASES, [finding.phase or ""]))]
-    cost = finding.seconds_per_step or 0
-    chance = max(_SAME_COST * cost, _ERRORS * float(noise.standard_error(times.sum(-1).mean(0))))
+    cost, seconds = finding.seconds_per_step or 0, _seconds_of(finding, window)[-len(window.steps) :]
+    chance = max(_SAME_COST * cost, _ERRORS * float(noise.standard_error(seconds)))
     return any(
         (each.kind, each.ranks, each.cause) == (finding.kind, finding.ranks, finding.cause)
         and abs((each.seconds_per_step or 0) - cost) < chance

@@ -62,11 +62,12 @@ def find_waste(window: Window, account: Account) -> None:
             is_shared = min(wording.share_seen(ledger, OTHER) for ledger in ledgers) > share / 3
             if samples < _FEWEST_SAMPLES or not is_shared or window.table.hides_waits:
                 continue
+            seconds = share * window.usual_seconds
             # Most samples are then from before, and would understate it.
-            if not window.noise.one_look and _has_just_slowed(window):
+            if not (window.noise.one_look or _fills_its_phase(window, seconds)) and _has_just_slowed(window):
                 account.unseen.append("steps have just become slower; try again shortly")
                 continue
-            better = _without_own_python(window, share * window.usual_seconds)
+            better = _without_own_python(window, seconds)
         if window.noise.is_real(gain := window.gain(better), window.step_seconds, allowance=window.doubt):
             account.findings.append(_explain(window, phase, float(window.noise.level(gain)), lines, sampled))
             window.own = better
@@ -96,6 +97,11 @@ def _without_shared(window: Window, phase: int) -> Floats:
     return better
 
 
+def _fills_its_phase(window: Window, sampled_seconds: float) -> bool:
+    """Whether the measured phase is the price of the job's own Python. Samples are few, so half will do."""
+    return window.ledger(0).marks_forward and sampled_seconds > float(window.own[..., OTHER].mean()) / 2
+
+
 def _without_own_python(window: Window, sampled_seconds: float) -> Floats:
     """The own times less what stack samples found in the job's own Python, outside the model.
 
@@ -106,8 +112,7 @@ def _without_own_python(window: Window, sampled_seconds: float) -> Floats:
     if ledger.marks_forward or not ledger.on_gpu:
         phase = OTHER if ledger.marks_forward else FORWARD
         share = sampled_seconds / max(float(window.own[..., phase].mean()), 1e-9)
-        # Samples are few, so most of the phase is taken for all of it.
-        better[..., phase] *= 0 if ledger.marks_forward and share > 0.5 else max(0.0, 1 - share)
+        better[..., phase] *= 0 if _fills_its_phase(window, sampled_seconds) else max(0.0, 1 - share)
     return better
 
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed.fair_sample import balanced, true_mean
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints, Ledger
-from gpuprof_analysis.diagnosis.speed.noise import Noise, since_change
+from gpuprof_analysis.diagnosis.speed.noise import Noise
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.vitals import WAIT
 
-# Ranks that wait for each other have the same step times.
+# More would add time, and little to the mean.
 _RANKS_ASKED = 8
 
 
@@ -34,12 +34,14 @@ class Window:
         """All the usual steps that the ledgers hold, with no cause taken away."""
         return Window(self.table, self._is_slow, self._usual, self._other_seconds, self.noise)
 
-    def since_change(self, noise: Noise) -> "Window":
-        """A fair sample of the usual steps since the job's pace last changed, with no cause taken away."""
-        walls = self.table.times[:: 1 + len(self.own) // _RANKS_ASKED, self._usual].sum(-1)
-        length = max(len(since_change(walls.mean(0))), len(self.steps))
+    def latest(self, length: int, noise: Noise) -> "Window":
+        """A fair sample of so many usual steps, with no cause taken away."""
         positions = balanced(self.table, self._usual[-length:], self._is_slow)
         return Window(self.table, self._is_slow, positions, self._other_seconds, noise)
+
+    def seconds_ever(self, rows: Ints, phases: slice = slice(None)) -> Floats:
+        """What these ranks take for these phases, on average, in each usual step that the ledgers hold."""
+        return np.asarray(self.table.times[rows[:_RANKS_ASKED]][:, self._usual, phases].sum(-1).mean(0))
 
     def unsampled_loss(self) -> float:
         """By how much the mean step is longer than the typical one, if these are only a sample."""
