@@ -113,7 +113,7 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
     first, share = losses[0], a_step(cost, window.step_seconds)
     if first.pause and cost:
         account.pause_shares[first.pause.name.lower()] = cost / window.step_seconds
-    if first.pause or not costs_enough(cost - window.doubt, window.step_seconds):
+    if first.pause or not costs_enough(cost - spikes.doubt_of(losses, window.doubt), window.step_seconds):
         return
     if first.is_model_work:
         account.remarks.append(f"some steps run the model for longer on every rank, which adds {share}")

@@ -25,6 +25,8 @@ _GAPS_TO_FORGET = 3
 # Further back a ledger has dropped the shorter of a cause's slow steps.
 _MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
 _MOST_NAMED = 6
+# The scheduler can take one step's share many times over, but seldom does so again and again in one place.
+_LONGEST_HICCUP = 8
 
 
 def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> float:
@@ -50,6 +52,13 @@ def _without_gaps(steps: list[int], table: Table) -> list[int]:
     steps = steps[-_MOST_TIMES_FOR_A_RATE:]
     first = int(table.shared[np.searchsorted(table.steps, steps)].argmin())
     return steps[first:] if len(steps) - first > TIMES_FOR_A_RATE else steps
+
+
+def doubt_of(losses: Sequence[Loss], doubt: float) -> float:
+    """What scheduling could account for of their cost, if it could for `doubt` seconds of any step."""
+    recurs = len(losses) >= TIMES_FOR_A_RATE
+    is_beyond = statistics.median(loss.seconds for loss in losses) > _LONGEST_HICCUP * doubt
+    return 0.0 if recurs and is_beyond else doubt
 
 
 def by_cause(losses: Sequence[Loss]) -> list[list[Loss]]:

@@ -1,0 +1,21 @@
+"""Slow steps in a recording of ranks without GPUs, where scheduling can account for small differences."""
+
+import numpy as np
+import pytest
+
+from gpuprof_analysis.diagnosis.speed.engine import account_for
+from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Ledger
+from gpuprof_protos.formats.vitals import FORWARD, INPUT, WAIT
+
+
+def recorded(rank, delay, period):
+    steps, times = np.arange(1, 61), np.zeros((60, COLUMNS))
+    times[:, FORWARD], times[steps % period == 5, WAIT if rank else INPUT] = 0.035, delay
+    return Ledger(rank, steps, times, np.zeros(60), np.zeros(60), np.zeros(60, int), doubt=0.008)
+
+
+@pytest.mark.parametrize(("delay", "period", "blamed"), [(0.15, 20, [[0]]), (0.05, 10, []), (0.15, 30, [])])
+def test_only_long_delays_that_recur_are_beyond_what_scheduling_could_do(delay, period, blamed):
+    account = account_for([recorded(rank, delay, period) for rank in range(3)], coupled=True, one_look=True)
+
+    assert [each.ranks for each in account.findings] == blamed
