@@ -86,6 +86,9 @@ FAMILIES |= {
     "federated": (3, 0.12, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "gradient_penalty": (2, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
     "momentum_encoder": (3, 0.08, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
+    "prefetched": (2, 0.04, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "sharded_preferences": (3, 0.25, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
+    "split_vocabulary": (4, 0.06, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

@@ -322,3 +322,46 @@ def momentum_encoder():
         (queries @ queue.view(-1, WIDTH).T.clone()).sum().backward()
 
     train(student, work)
+
+
+def prefetched():
+    """DDP with short steps, which fetches the next batch before it clips the gradients of this one."""
+    model, loader = DistributedDataParallel(Block(), gradient_as_bucket_view=True), batches()
+    average, ahead = torch.optim.swa_utils.AveragedModel(model.module), [next(loader)]
+
+    def work():
+        model(ahead.pop()).sum().backward()
+        ahead.append(next(loader))
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        average.update_parameters(model.module)
+
+    train(model, work)
+
+
+def sharded_preferences():
+    """Trains under FSDP2 against a frozen copy that is sharded too, and clips by the norm of all shards."""
+    policy, reference, loader = fully_shard(Block(0.7)), Block(0.75).requires_grad_(False), batches()
+    fully_shard(reference, reshard_after_forward=True)
+
+    def work():
+        with torch.no_grad():
+            baseline = reference(batch := next(loader))
+        nn.functional.logsigmoid(policy(batch) - baseline).mean().backward()
+        nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+
+    train(policy, work)
+
+
+def split_vocabulary():
+    """Each rank scores its own part of a vocabulary, so the loss takes two reductions of its own."""
+    model, loader = Block(), batches()
+
+    def work():
+        scores = model(next(loader)).mean(0)
+        dist.all_reduce(highest := scores.detach().max(), dist.ReduceOp.MAX)
+        weights = (scores - highest).exp()
+        dist.all_reduce(total := weights.detach().sum())
+        (weights / total).sum().backward()
+        dist.all_reduce(model.up.weight.grad, async_op=True).wait()
+
+    train(model, work)
