@@ -32,11 +32,12 @@ def test_the_planted_fault_is_named(name, kind, ranks, reason, function):
     assert function is None or finding.location.function == function
 
 
-def test_a_fault_of_eleven_steps_is_not_priced_yet_but_its_rank_is_mentioned():
-    diagnosis = replay("mesh-machine-early")
+@pytest.mark.parametrize(("name", "rank"), [("mesh-machine-early", 1), ("pipeline-machine-early", 3)])
+def test_a_fault_of_a_dozen_steps_is_not_judged_yet_but_its_rank_is_mentioned(name, rank):
+    diagnosis = replay(name)
 
     assert (diagnosis.verdict, diagnosis.findings) == ("too_little_data", [])
-    assert diagnosis.notes[0].startswith("rank 1 is late on the last few steps")
+    assert diagnosis.notes[0].startswith(f"rank {rank} is late on the last few steps")
 
 
 def test_a_healthy_trainer_with_evaluations_is_healthy():

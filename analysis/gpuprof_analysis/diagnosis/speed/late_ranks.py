@@ -220,6 +220,8 @@ def find_heavy_stage(window: Window, account: Account) -> None:
         if is_worth_it and slower.cause == "compute":
             slower.evidence.append(f"if it cannot be made as fast as the others, {balancing}")
         return
+    if account.newly_late.intersection(ranks):
+        return  # Beside its twins it may soon turn out to be a slower machine.
     idle = f"the schedule itself leaves {bubble} of a step idle, with {microbatches} microbatches"
     if not is_worth_it:
         account.remarks.append(f"these ranks are a pipeline of {len(members)} stages; {idle}")
