@@ -11,8 +11,8 @@ import operator
 import time
 from collections import deque
 
-total_ns = deque([0, 0], maxlen=2)
-"""So far, and before the latest collection."""
+total_ns = [0, 0]
+"""So far, and before the latest collection. The step hook reads it, and a list is the quickest to read."""
 
 
 def install() -> None:
@@ -20,7 +20,9 @@ def install() -> None:
     clock = iter(time.monotonic_ns, None)
     lengths = map(operator.sub, clock, map(began.__getitem__, itertools.repeat(0)))
     totals = itertools.accumulate(lengths)
-    actions = {"start": map(began.append, clock), "stop": map(total_ns.appendleft, totals)}
+    with_earlier = zip(totals, map(total_ns.__getitem__, itertools.repeat(0)), strict=False)
+    store = map(total_ns.__setitem__, itertools.repeat(slice(2)), with_earlier)
+    actions = {"start": map(began.append, clock), "stop": store}
     properties = {phase: property(functools.partial(next, action)) for phase, action in actions.items()}
     # The collector calls it with (phase, info), which reads the property of that name.
     gc.callbacks.append(functools.partial(getattr, type("Timer", (), properties)()))

@@ -18,6 +18,7 @@ from gpuprof_protos.grouping import flat
 
 NEVER = 2**62
 _RING_SIZE = 4096
+_RING_MASK = _RING_SIZE - 1  # Quicker than a remainder, which matters only in the hook.
 # Half of the ring, so that steps cannot overwrite what is being read.
 _MOST_READ = _RING_SIZE // 2
 _RUN_OF_A_SAMPLE = 4
@@ -53,8 +54,7 @@ class Steps:
 
     def boundary(self) -> None:
         count, counters, clock = self.count + 1, self._counters, self._clock
-        place = count % _RING_SIZE
-        self._ends_ns[place] = counters[LAST_STEP_NS] = clock()
+        self._ends_ns[place := count & _RING_MASK] = counters[LAST_STEP_NS] = clock()
         self._collected_ns[place] = self._gc_total_ns[0]
         self.count = counters[BOUNDARIES] = count
         if count >= self.due:

@@ -41,8 +41,9 @@ def ledger_of(rank: RankState, captured: Captured) -> Ledger:
         entries = _rows(rank.report.samples, rank.vitals.sample_layout, page_ledger.MOST_RECENT)
 
     def column(name: str) -> Floats:
-        known = name in (entries.dtype.names or ())
-        return np.nan_to_num(entries[name], posinf=0, neginf=0) if known else np.zeros(len(entries))
+        if name not in (entries.dtype.names or ()):
+            return np.zeros(len(entries))
+        return np.where(np.isfinite(entries[name]), entries[name], 0)
 
     steps = np.clip(column("step"), 0, MAX_STEP_NUMBER).astype(np.int64)
     first_step = notes.first_step if notes else rank.spans[0].first_step if rank.spans else 1
