@@ -20,7 +20,7 @@ def replay(name):
     [
         ("mesh-machine", "straggler", [0], "slower_machine", None),
         ("accumulation-more_work", "straggler", [1], "more_work", None),
-        ("pipeline-stage", "straggler", [2], "pipeline_stage", None),
+        ("pipeline-stage", "straggler", [0], "pipeline_stage", None),
         ("fsdp2-spike", "spike", [1], None, "download_shard"),
         ("lightning-input", "straggler", [1], None, "decode_samples"),
     ],
