@@ -32,7 +32,9 @@ def test_the_planted_fault_is_named(name, kind, ranks, reason, function):
     assert function is None or finding.location.function == function
 
 
-@pytest.mark.parametrize(("name", "rank"), [("mesh-machine-early", 1), ("pipeline-machine-early", 3)])
+@pytest.mark.parametrize(
+    ("name", "rank"), [("mesh-machine-early", 1), ("pipeline-machine-early", 3), ("pipeline-stage-early", 2)]
+)
 def test_a_fault_of_a_dozen_steps_is_not_judged_yet_but_its_rank_is_mentioned(name, rank):
     diagnosis = replay(name)
 
