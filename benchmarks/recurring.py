@@ -8,11 +8,12 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 
+from benchmarks.diagnosis import MOST_COST_ERROR, SEED
 from benchmarks.figure import Figure
 from tests.support.machine import Machine
 from tests.support.recurring import ALL, IN_TURN, Recurring
 
-RUNS, MOST_COST_ERROR = 500, 0.15
+RUNS = 500
 LIMITS = {
     "name an innocent rank": 0,
     "are called healthy": 0,
@@ -24,7 +25,7 @@ LIMITS = {
 
 
 def run(_: Machine) -> Iterator[Figure]:
-    choices = random.Random(int(os.environ.get("SEED", "7")))
+    choices = random.Random(SEED)
     for name, periods in (("every 2 to 5 steps", range(2, 6)), ("every 6 to 100 steps", range(6, 101))):
         outcomes = Counter(_judge(_draw(choices, periods)) for _ in range(RUNS))
         for outcome, most in LIMITS.items():

@@ -71,7 +71,8 @@ class _LongSteps:
         self._lengths: Floats = self._lost.max(0)
         self._is_delayed: Flags = self._lost > self._lengths / 2
         self._phases: Ints = self.excess.argmax(-1)
-        self._is_timed: Flags = table.measured[:, at] | np.isin(self._phases, _ALWAYS_TIMED)
+        self._is_always_timed: Flags = np.isin(self._phases, _ALWAYS_TIMED)
+        self._is_timed: Flags = table.measured[:, at] | self._is_always_timed
         # A rank with no peers has nobody to wait for, and enters what it did not see as `other`.
         is_default = np.isin(self._phases, (WAIT, OTHER))
         self._is_seen: Flags = self._is_delayed & (self._is_timed | ~is_default | table.sampled(at))
@@ -91,7 +92,7 @@ class _LongSteps:
         for step in np.flatnonzero(all_were_busy).tolist():
             unseen = self._is_delayed[:, step] & ~self._is_seen[:, step]
             self.excess[unseen, step] = self.excess[is_busy[:, step], step].mean(0)
-        is_noted = (np.isin(self._phases, _ALWAYS_TIMED) & self._is_delayed).any(0) | self._is_paused
+        is_noted = (self._is_always_timed & self._is_delayed).any(0) | self._is_paused
         has_cause = is_noted | all_were_busy | (is_busy.any(0) & some_were_spared)
         return np.select([has_cause, is_busy.any(0)], [_Known.THE_CAUSE, _Known.A_BUSY_RANK], _Known.NO_CAUSE)
 
@@ -112,7 +113,7 @@ class _LongSteps:
         holds = self.excess[:, others] > _LEAST_SHARE * self._lengths[others, None]
         phases = self._phases[:, step]
         fits = (holds & self._may_be[phases][:, None]).any(-1) | ~self._is_seen[:, [step]]
-        would_have_shown = holds[..., _ALWAYS_TIMED].any(-1) & ~np.isin(phases, _ALWAYS_TIMED)[:, None]
+        would_have_shown = holds[..., _ALWAYS_TIMED].any(-1) & ~self._is_always_timed[:, [step]]
         delays_the_same = (self._is_delayed[:, others] == self._is_delayed[:, [step]]).sum(0) >= self._quorum
         return np.asarray((fits & ~would_have_shown).all(0) & delays_the_same & ~self._is_paused[others])
 

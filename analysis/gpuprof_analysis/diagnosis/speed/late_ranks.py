@@ -51,10 +51,7 @@ def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
         cost = _less_usual_waiting(window, rows[0], others, cost)
         extra, heavier = (window.own - better).mean(1), set(peers[is_heavier].tolist())
         causes = group_by(rows.tolist(), lambda row: (row in heavier, _main_phase(extra[row])))
-        costs = [min(_gain_of_repairing(window, np.array(alike), better), cost) for alike in causes.values()]
-        # Ranks that are late in the same steps gain little until all are repaired.
-        if not noise.costs_enough(min(costs), window.step_seconds):
-            costs = [cost] * len(costs)
+        costs = _cost_of_each(window, list(causes.values()), better, cost)
         for ((has_more_work, phase), alike), theirs in zip(causes.items(), costs, strict=True):
             _Straggler(window, np.array(alike), others, phase, theirs).add_to(
                 account, has_more_work=has_more_work
@@ -78,6 +75,14 @@ def _worst_of(window: Window, late: Ints, better: Floats) -> tuple[Ints, float]:
         if noise.costs_enough(gain := _gain_of_repairing(window, rows, better), window.step_seconds):
             break
     return rows, gain
+
+
+def _cost_of_each(window: Window, groups: list[list[int]], better: Floats, together: float) -> list[float]:
+    if len(groups) == 1:
+        return [together]
+    alone = [min(_gain_of_repairing(window, np.array(rows), better), together) for rows in groups]
+    # Ranks that are late in the same steps gain little until all are repaired.
+    return alone if noise.costs_enough(min(alone), window.step_seconds) else [together] * len(groups)
 
 
 def _gain_of_repairing(window: Window, rows: Ints, better: Floats) -> float:
