@@ -43,6 +43,22 @@ def test_a_delay_in_every_few_steps_is_explained(delay):
     assert_explained(delay)
 
 
+@pytest.mark.parametrize(
+    "delay",
+    [
+        Recurring(0.3, 0.3056, 5, "other", ranks=3, spread=0.3, seed=111945),
+        Recurring(1, 1.0983, 5, ranks=3, lasted_seconds=100, spread=0.3, seed=105727),
+    ],
+    ids=repr,
+)
+def test_a_delay_that_doubles_only_some_of_its_steps_gets_the_cost_of_all(delay):
+    assert_explained(delay)
+
+
+def test_a_regular_delay_is_not_diluted_by_the_steps_from_before_it_began():
+    assert_explained(Recurring(0.3, 0.2528, 5, "forward", ranks=3, seed=201900))
+
+
 def test_until_such_a_delay_is_beyond_the_noise_the_job_is_not_called_healthy():
     diagnosis = diagnose(simulate(1, 30, lambda _, step: {"input": 0.09 * (step % 4 == 0)}, scale=10))
 

@@ -118,6 +118,8 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
     if first.is_model_work:
         account.remarks.append(f"some steps run the model for longer on every rank, which adds {share}")
         return
+    if all(each.kind == "spike" for each in account.findings):  # Any other has priced the usual steps.
+        cost += spikes.cost_of_lesser_delays(losses, window.table, window.usual)
     spike = spikes.explain(losses, cost, window.table, window.step_seconds)
     for found in account.findings:
         if found.kind != "spike" and (found.ranks, found.cause) == (spike.ranks, spike.cause):

@@ -19,6 +19,8 @@ _CHANCE_OF_FALSE_DOUBT = 0.02
 # passes once it fills four of the five.
 _BLOCKS = 5
 FEWEST_STEPS = 2 * _BLOCKS
+# A spread that is taken from a dozen runs of steps can be a third too low by luck.
+_DOUBT_OF_RUNS = 1.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Noise:
 
 def since_change(series: Floats) -> Floats:
     """The steps since the last clear change in their level."""
-    while (count := len(series)) > FEWEST_STEPS and (spread := float(series.std())):
+    while (count := len(series)) > FEWEST_STEPS and (spread := _spread_of_sums(series)):
         before = np.arange(1, count)
         sums = np.cumsum(series - series.mean())[:-1]
         scores = np.abs(sums) / np.sqrt(before * (count - before) / count) / spread
@@ -73,6 +75,15 @@ def since_change(series: Floats) -> Floats:
             break
         series = series[int(scores.argmax()) + 1 :]
     return series
+
+
+def _spread_of_sums(series: Floats) -> float:
+    """What one step adds to the spread of a sum. A regular delay adds little, as all runs share it."""
+    sums = np.convolve(series, np.ones(FEWEST_STEPS), "valid")
+    if len(sums) < _BLOCKS * FEWEST_STEPS:
+        return float(series.std())
+    of_runs = np.sqrt(np.mean((sums[FEWEST_STEPS:] - sums[:-FEWEST_STEPS]) ** 2) / (2 * FEWEST_STEPS))
+    return float(min(series.std(), _DOUBT_OF_RUNS * of_runs))
 
 
 def has_begun(series: Floats, step_seconds: float) -> Flags:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Ints, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
@@ -52,6 +52,19 @@ def _without_gaps(steps: list[int], table: Table) -> list[int]:
     steps = steps[-_MOST_TIMES_FOR_A_RATE:]
     first = int(table.shared[np.searchsorted(table.steps, steps)].argmin())
     return steps[first:] if len(steps) - first > TIMES_FOR_A_RATE else steps
+
+
+def cost_of_lesser_delays(losses: Sequence[Loss], table: Table, usual: Ints) -> float:
+    """What the same cause costs in the `usual` steps, where its delay was too short to make a slow one."""
+    losses = losses[-_MOST_TIMES_FOR_A_RATE:]
+    rows, phase = sorted(set(flat(loss.rows for loss in losses))), losses[0].phase
+    if not table.visible[phase] or not len(usual := usual[table.steps[usual] >= losses[0].step]):
+        return 0.0
+    delays = table.times[:, usual, phase] - table.usual[:, phase, None]
+    delays = delays[rows].max(0) if rows else delays.min(0)
+    is_same_cause = delays > min(loss.seconds for loss in losses) / 2
+    usual_share = 1 - len(losses) / max(int(table.steps[-1]) - losses[0].step + 1, len(losses))
+    return float((delays * is_same_cause).mean()) * usual_share
 
 
 def doubt_of(losses: Sequence[Loss], doubt: float) -> float:

@@ -18,7 +18,7 @@ class Window:
     ) -> None:
         """`other_seconds` is what slow steps and pauses add to the average step."""
         self.table, self.noise, self._is_slow, self._positions = table, noise, is_slow, positions
-        self._usual, self._other_seconds = np.flatnonzero(table.shared & ~is_slow), other_seconds
+        self.usual, self._other_seconds = np.flatnonzero(table.shared & ~is_slow), other_seconds
         self.times: Floats = table.times[:, positions]
         self.own: Floats = self.times * table.visible
         """The ranks' time outside their waits, as it would be without the causes found so far."""
@@ -32,16 +32,16 @@ class Window:
 
     def widened(self) -> "Window":
         """All the usual steps that the ledgers hold, with no cause taken away."""
-        return Window(self.table, self._is_slow, self._usual, self._other_seconds, self.noise)
+        return Window(self.table, self._is_slow, self.usual, self._other_seconds, self.noise)
 
     def latest(self, length: int, noise: Noise) -> "Window":
         """A fair sample of so many usual steps, with no cause taken away."""
-        positions = balanced(self.table, self._usual[-length:], self._is_slow)
+        positions = balanced(self.table, self.usual[-length:], self._is_slow)
         return Window(self.table, self._is_slow, positions, self._other_seconds, noise)
 
     def seconds_ever(self, rows: Ints, phases: slice = slice(None)) -> Floats:
         """What these ranks take for these phases, on average, in each usual step that the ledgers hold."""
-        return np.asarray(self.table.times[rows[:_RANKS_ASKED]][:, self._usual, phases].sum(-1).mean(0))
+        return np.asarray(self.table.times[rows[:_RANKS_ASKED]][:, self.usual, phases].sum(-1).mean(0))
 
     def unsampled_loss(self) -> float:
         """By how much the mean step is longer than the typical one, if these are only a sample."""
