@@ -96,7 +96,7 @@ EXPECTED = {
     "more_work": ("compute", None),
     "uneven": ("compute", None),
     "stage": ("compute", None),
-    "gc": ("gc", None),
+    "gc": ("gc", "collect_garbage"),
     "input": ("input", "decode_samples"),
     "all_input": ("input", "decode_samples"),
     "spike": ("input", "download_shard"),

@@ -1,5 +1,6 @@
-"""A job of one process that loses most of its time. Usage: recompiles | logs"""
+"""A job of one process that loses most of its time. Usage: recompiles | logs | collects | makes_garbage"""
 
+import gc
 import sys
 import time
 
@@ -21,6 +22,21 @@ def recompiles():
 
 def logs():
     toy.train(job, lambda _: write_logs())
+
+
+def tidy_up():
+    gc.collect()
+
+
+def collects():
+    _heap = [[] for _ in range(10**6)]
+    toy.train(job, lambda _: tidy_up())
+
+
+def makes_garbage():
+    """The collector runs unasked, and never gets past its youngest objects."""
+    gc.set_threshold(10**6, 10**9)
+    toy.train(job, lambda _: not [[] for _ in range(10**6 + 10**4)])
 
 
 globals()[sys.argv[1]]()

@@ -24,6 +24,7 @@ from gpuprof_agent.backends.kineto import (
     script_profiler,
 )
 from gpuprof_agent.backends.kineto.budget import Budget
+from gpuprof_agent.backends.kineto.gc_log import GcLog
 from gpuprof_agent.backends.kineto.light_log import LightLog
 from gpuprof_agent.backends.kineto.open_collectives import OpenCollectives
 from gpuprof_agent.backends.kineto.other_threads import OtherThreads
@@ -34,7 +35,7 @@ from gpuprof_agent.runtime import gpu, torch_private
 from gpuprof_agent.startup.identity import has_process_group
 from gpuprof_agent.telemetry import latest_notes
 from gpuprof_protos.errors import BusyError, describe
-from gpuprof_protos.formats import ledger, light_notes
+from gpuprof_protos.formats import gc_notes, ledger, light_notes
 from gpuprof_protos.formats.agent_messages import WindowRequest
 from gpuprof_protos.formats.outcome import BOUNDARY_MARK
 from gpuprof_protos.formats.page import Identity
@@ -57,6 +58,7 @@ class TorchRecorder(Recorder):
         )
         self._collectives = OpenCollectives()
         self._budget = Budget(request)
+        self._collections = GcLog()
         self._watch: StepWatch | None = None
         self._tracer: PythonTracer | None = None
         self._light: LightLog | None = None
@@ -132,6 +134,7 @@ class TorchRecorder(Recorder):
         attribute kernels to the wrong step.
         """
         open_ranges.end("Optimizer.step#")
+        self._collections.at_boundary()
         if self._light:
             self._light.phases.end_step()
         with torch.autograd.profiler.record_function(f"{BOUNDARY_MARK}{completed_step}"):
@@ -254,6 +257,7 @@ class TorchRecorder(Recorder):
         if keep and self._light:
             self._kineto.add_metadata(light_notes.KEY, self._light.as_json())
         if keep:
+            self._kineto.add_metadata(gc_notes.KEY, self._collections.as_json())
             self._kineto.add_metadata(ledger.TRACE_KEY, latest_notes.as_trace_metadata())
         with self._cupti_policy(can_wait=can_wait):
             self._kineto.stop(then=self._stop_watching())

@@ -42,6 +42,13 @@ def is_in_device_sync(frames: list[Frame]) -> bool:
     return _method_called_at(frames[0].code, frames[0].offset)[1] in _SYNCING
 
 
+def is_in_gc_collect(frames: list[Frame]) -> bool:
+    """Whether the thread has called `gc.collect`. That holds the GIL, so it is seen as it returns."""
+    if not frames or "collect" not in frames[0].code.co_names:
+        return False
+    return _method_called_at(frames[0].code, frames[0].offset) == ("gc", "collect")
+
+
 def peer(thread: int, frames: list[Frame]) -> int | None:
     """The rank at the other end of the `send` or `recv` that the thread is in."""
     for frame in frames:

@@ -10,10 +10,12 @@ from isal import igzip
 from gpuprof_analysis.finishing.earlier_work import EarlierWork
 from gpuprof_analysis.finishing.kineto_export import Batch, KinetoExport, join_events
 from gpuprof_analysis.finishing.light_window import LightWindow
+from gpuprof_analysis.finishing.rank_notes import as_ranges, take_notes
 from gpuprof_analysis.finishing.step_marks import StepMarks
-from gpuprof_analysis.readers.traces.header import EARLIER_WORK_KEY
+from gpuprof_analysis.readers.traces.header import EARLIER_WORK_KEY, base_time_ns
 from gpuprof_analysis.readers.traces.stream import CHUNK_BYTES
-from gpuprof_protos.formats import light_notes
+from gpuprof_protos.formats import gc_notes, light_notes
+from gpuprof_protos.formats.gc_notes import GcNotes
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ def finish_trace(raw: BinaryIO, destination: BinaryIO, chunk_bytes: int = CHUNK_
     export = KinetoExport(raw, chunk_bytes)
     marks = StepMarks()
     light = LightWindow(export.header) if light_notes.KEY in export.header else None
+    collections = GcNotes()
+    if gc_notes.KEY in export.header:
+        collections = take_notes(export.header, gc_notes.KEY, gc_notes.VERSION, GcNotes)
     kernel_count = 0
     with igzip.IGzipFile(filename="", mode="wb", fileobj=destination, compresslevel=2) as out:
         out.write(
@@ -44,7 +49,11 @@ def finish_trace(raw: BinaryIO, destination: BinaryIO, chunk_bytes: int = CHUNK_
             if texts := marks.take_from(batch):
                 out.write(separator + join_events(texts))
                 separator = b","
-        if texts := marks.events():
+        spans = ((gc_notes.RANGE_NAME, *span) for span in collections.spans)
+        ranges = as_ranges(
+            "garbage collector", marks.process, spans, base_time_ns(export.header | export.trailer)
+        )
+        if texts := marks.take_from(ranges) + marks.events():
             out.write(separator + join_events(texts))
         out.write(b"\n]" + b"".join(b"," + _encode_key(*item) for item in export.trailer.items()) + b"\n}\n")
     distributed_info = (export.header | export.trailer).get("distributedInfo")

@@ -7,17 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from gpuprof_analysis.finishing.kineto_export import CALLS, Batch, Event, text_of
+from gpuprof_analysis.finishing.rank_notes import as_ranges, take_notes
 from gpuprof_analysis.model.summary import is_communication
 from gpuprof_analysis.readers.traces.header import Header, base_time_ns
-from gpuprof_protos.errors import FormatError
 from gpuprof_protos.formats import light_notes
 from gpuprof_protos.formats.light_notes import Collective, LightNotes
 
-# Above any id that Linux gives a thread, and beside the track of the steps.
-_PHASE_TRACK = 2**22 + 2
 _MOST_RANKS_LISTED = 30
 # Where torch's name for a collective is not its range's.
 _TORCH_NAMES = {
@@ -36,14 +32,7 @@ class LightWindow:
 
     def __init__(self, header: Header) -> None:
         """Takes the notes out of the header."""
-        noted = header[light_notes.KEY]
-        if not isinstance(noted, dict) or noted.get("version") != light_notes.VERSION:
-            raise FormatError("a newer gpuprof recorded it; upgrade this one")
-        try:
-            self._notes = msgspec.convert(noted, LightNotes)
-        except msgspec.ValidationError as error:
-            raise FormatError(f"its notes are malformed: {error}") from error
-        header[light_notes.KEY] = {"version": light_notes.VERSION}
+        self._notes = take_notes(header, light_notes.KEY, light_notes.VERSION, LightNotes)
         self._base_ns = 0
         self._process: int | str = 0
         self._kernels: Batch = []
@@ -83,7 +72,8 @@ class LightWindow:
             elif event.correlation in launched:
                 self.unnamed += 1
             rest.append((event, text))
-        return rest + [(msgspec.convert(each, Event), text_of(each)) for each in self._phase_events()]
+        phases = ((f"gpuprof.{name}", start, end) for name, start, end in self._notes.phases)
+        return rest + as_ranges("phases", self._process, phases, self._base_ns)
 
     def _collectives_by_launch(self) -> Iterator[tuple[int | None, Collective | None]]:
         noted = sorted(self._notes.collectives)
@@ -120,24 +110,6 @@ class LightWindow:
             arguments["Process Group Description"] = group.description
             arguments["Process Group Ranks"] = f"[{', '.join(ranks)}]"
         return arguments
-
-    def _phase_events(self) -> Iterator[dict[str, Any]]:
-        """Yields the phases as ranges on a track of their own, because they can cross the job's ranges."""
-        place = {"pid": self._process, "tid": _PHASE_TRACK}
-        for index, phase in enumerate(self._notes.phases):
-            start = self._microseconds(phase.start_ns)
-            if index == 0:
-                yield {"ph": "M", "name": "thread_name", **place, "ts": start, "args": {"name": "phases"}}
-            # Shortened, so that rounding cannot make neighbours overlap.
-            span = {"ts": start, "dur": max(0, phase.end_ns - phase.start_ns - 10) / 1000}
-            yield {
-                "ph": "X",
-                "cat": "user_annotation",
-                "name": f"gpuprof.{phase.name}",
-                **place,
-                **span,
-                "args": {},
-            }
 
     def _microseconds(self, epoch_ns: int) -> float:
         return (epoch_ns - self._base_ns) / 1000

@@ -37,6 +37,10 @@ class StepMarks:
             kept.append(text)
         return kept
 
+    @property
+    def process(self) -> int | str:
+        return self._boundaries[0].pid if self._boundaries else 0
+
     def steps(self) -> list[int]:
         return [int(mark.name.removeprefix(BOUNDARY_MARK)) for mark in self._in_order()[1:]]
 

@@ -51,7 +51,7 @@ class Sighting(NamedTuple):
     step: int
     """A slow step, or 0 for the latest other steps together."""
     location: int
-    """An index into `Notes.locations`, or -1 if no frame was the job's own."""
+    """An index into `Notes.locations`, or -1 if no frame was the job's own or the collector ran unasked."""
     phase: int
     seconds: float
     """In a slow step, 0 if the samples may have found the usual work before or after its delay."""

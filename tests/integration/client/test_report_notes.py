@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from gpuprof_client import CaptureOptions
+from tests.support import traces
+
 
 def findings_in_a_capture(machine, client):
     trace = client.capture(steps=5).ranks[0].trace
@@ -18,6 +21,30 @@ def test_the_jobs_own_slow_function_is_named_without_recorded_stacks(machine, cl
 
     assert (finding["kind"], finding["location"]["function"]) == ("bottleneck", "write_logs")
     assert finding["seconds_per_step"] == pytest.approx(0.25, rel=0.3)
+
+
+@pytest.mark.slow
+def test_a_call_of_the_collector_is_named_with_its_line_and_only_once(machine, client):
+    machine.train("wastes_time.py", "collects")
+
+    def with_lines():
+        return [each for each in client.diagnose().findings if each.location]
+
+    (live,) = machine.wait_for(with_lines, "a finding")
+    (finding,) = findings_in_a_capture(machine, client)
+
+    assert (live.cause, live.location.function) == ("gc", "tidy_up")
+    assert (finding["kind"], finding["location"]["function"]) == ("gc_pauses", "tidy_up")
+
+
+@pytest.mark.parametrize("light", [False, True])
+def test_a_trace_has_the_collections_that_nobody_asked_for_inside_their_steps(machine, client, light):
+    machine.train("wastes_time.py", "makes_garbage")
+
+    (result,) = client.capture(steps=3, options=CaptureOptions(light=light)).ranks
+
+    by_step = traces.names_by_step(traces.load(result.trace), "garbage collection")
+    assert list(by_step.values()) == [["garbage collection"]] * 3
 
 
 @pytest.mark.slow

@@ -189,3 +189,15 @@ def test_version_1_notes_of_a_light_window_become_phases_and_arguments():
     assert finish(as_torch_2_4_writes)[1] == trace
     with pytest.raises(FormatError, match="newer gpuprof"):
         finish(raw.replace(b'"version": 1', b'"version": 2'))
+
+
+def test_version_1_notes_of_collections_become_ranges():
+    raw = (ROOT / "tests/fixtures/gc-export-v1.json").read_bytes()
+
+    _, trace = finish(raw)
+
+    (collection,) = traces.slices(trace, "garbage collection")
+    assert (collection["pid"], collection["ts"], round(collection["dur"])) == (7, 1200, 500)
+    assert trace["gpuprofCollections"] == {"version": 1}
+    with pytest.raises(FormatError, match="newer gpuprof"):
+        finish(raw.replace(b'"version": 1', b'"version": 2'))

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from gpuprof_agent.runtime import gc_clock, gpu
-from gpuprof_agent.runtime.blocked_call import is_in_device_sync, is_in_native_wait
+from gpuprof_agent.runtime.blocked_call import is_in_device_sync, is_in_gc_collect, is_in_native_wait
 from gpuprof_agent.runtime.cpu_delay import is_runnable
 from gpuprof_agent.runtime.foreign_frames import are_safe_while_running
 from gpuprof_agent.telemetry import latest_notes, stacks
@@ -48,10 +48,12 @@ class Functions(Signal):
         frames = stacks.frames_of(self._chores.thread)
         is_slow = running > SLOW_FACTOR * self._by_step.usual_seconds > 0
         seen = look_at(frames, whole=is_slow)
-        phase = seen.phase
+        phase, location = seen.phase, seen.location
         latest_notes.glimpses.append((now, step, seen.location or "".join(stacks.describe(frames[:1]))))
-        if sys.getswitchinterval() < late_seconds < 2 * collection_ns / 1e9:
+        if is_in_gc_collect(frames):
             phase = GC
+        elif sys.getswitchinterval() < late_seconds < 2 * collection_ns / 1e9:
+            phase, location = GC, ""  # Any line can set off the collector.
         elif (
             gpu.training_device is not None
             and phase in (FORWARD, OPTIMIZER, OTHER)
@@ -73,8 +75,8 @@ class Functions(Signal):
             # A sparse sample weighs no more than a close one, or a few old ones would hide a change.
             gap = min(self._attention.sample_seconds, 1.0)
             weight = CLOSE_SAMPLE_SECONDS * (1 + late_seconds / gap)
-            self._recent.append((step, Sample(seen.location, phase, weight)))
-        sample = Sample(seen.location, phase, seconds)
+            self._recent.append((step, Sample(location, phase, weight)))
+        sample = Sample(location, phase, seconds)
         self._by_step.add(step, sample, running, late_seconds, evaluates=seen.evaluates)
 
     def fill(self, draft: Draft) -> None:

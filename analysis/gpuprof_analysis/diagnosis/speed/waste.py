@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding
-from gpuprof_analysis.diagnosis.speed.window import Window
+from gpuprof_analysis.diagnosis.speed.window import RANKS_ASKED, Window
 from gpuprof_protos.formats.ledger import COMPILE
 from gpuprof_protos.formats.vitals import FORWARD, GC, INPUT, OTHER, WAIT
 from gpuprof_protos.text.frames import Location
@@ -17,9 +17,9 @@ _ADVICE = {
     GC: "call gc.freeze() after set-up, or turn the collector off and collect every few hundred steps",
     OTHER: "do that work less often, or on another thread",
 }
+_COLLECT_LESS = "call gc.collect() only every few hundred steps"
 # A count of samples is good to its square root, and this one is three times that.
 _FEWEST_SAMPLES = 9
-_RANKS_ASKED = 8
 
 
 def find_recompilation(window: Window, account: Account) -> None:
@@ -44,7 +44,7 @@ def find_recompilation(window: Window, account: Account) -> None:
 
 
 def find_waste(window: Window, account: Account) -> None:
-    ledgers = window.table.ledgers[:: 1 + len(window.own) // _RANKS_ASKED]
+    ledgers = window.table.ledgers[:: 1 + len(window.own) // RANKS_ASKED]
     for phase in (INPUT, GC, OTHER):
         if phase != OTHER and not noise.costs_enough(
             window.own[..., phase].sum(0).max(), window.step_seconds
@@ -133,5 +133,5 @@ def _explain(
         for location, seconds in functions
         if len(functions) > 1 and seconds / sampled > noise.LEAST_SHARE
     ]
-    finding.evidence.append(_ADVICE[phase])
+    finding.evidence.append(_COLLECT_LESS if phase == GC and finding.location else _ADVICE[phase])
     return finding

@@ -9,7 +9,7 @@ from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.vitals import WAIT
 
 # More would add time, and little to the mean.
-_RANKS_ASKED = 8
+RANKS_ASKED = 8
 
 
 class Window:
@@ -41,7 +41,7 @@ class Window:
 
     def seconds_ever(self, rows: Ints, phases: slice = slice(None)) -> Floats:
         """What these ranks take for these phases, on average, in each usual step that the ledgers hold."""
-        return np.asarray(self.table.times[rows[:_RANKS_ASKED]][:, self.usual, phases].sum(-1).mean(0))
+        return np.asarray(self.table.times[rows[:RANKS_ASKED]][:, self.usual, phases].sum(-1).mean(0))
 
     def unsampled_loss(self) -> float:
         """By how much the mean step is longer than the typical one, if these are only a sample."""

@@ -70,9 +70,10 @@ def lines_seen(
     """The seconds for which stack samples found the rank at each line, in these slow steps and this phase.
 
     Samples and phases draw the line around the model differently, so it counts both sides unless `exactly`.
-    On a GPU the host's line says nothing of the kernels that are running, and no line causes a collection.
+    On a GPU the host's line says nothing of the kernels that are running. A collection has a line only if
+    the job asked for it.
     """
-    if phase in (GC, WAIT) or (ledger.on_gpu and phase not in (INPUT, OTHER)):
+    if phase == WAIT or (ledger.on_gpu and phase not in (INPUT, GC, OTHER)):
         return Counter()
     return lines_in(ledger.notes, {phase} if exactly else phases_sampled_as(phase), steps)
 

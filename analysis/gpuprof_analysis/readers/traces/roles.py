@@ -5,6 +5,7 @@ import re
 
 from gpuprof_analysis.model.communication import Transport, transport_of
 from gpuprof_analysis.model.kernel_classes import PRODUCTS, class_of_operator
+from gpuprof_protos.formats import gc_notes
 
 
 class Layer(enum.IntEnum):
@@ -90,6 +91,7 @@ _NOT_COMPUTE = re.compile(r"autograd::engine::|_?c10d\w*::|record_param_comms")
 _COMPILING = " (dynamo_timed)"
 _AUTOGRAD_NODE = re.compile(r"autograd::engine::|torch::autograd::|\w+Backward\d*$")
 _PHASE_RANGES = (
+    (Role.GC, re.compile(f"^{gc_notes.RANGE_NAME}$")),
     (
         Role.INPUT,
         re.compile(r"enumerate\(Data|data[ _]?load|load[ _]?(?:data|batch)|(?:get|next)_batch", re.I),
