@@ -9,7 +9,7 @@ from gpuprof_protos.formats.fate import LastWord, Leaving
 
 END = 1_800_000_000.0
 SHARES = (0.1, 0.3, 0.4, 0.1, 0.1, 0.0, 0.0)
-_IDENTITY = page.Identity("j", "launch", 0, 0, 1, True, "node", 100, 0.0, "/data", "2.13", "1")
+IDENTITY = page.Identity("j", "launch", 0, 0, 1, True, "node", 100, 0.0, "/data", "2.13", "1")
 _FINE_SECONDS = 3 * 3600
 
 
@@ -18,7 +18,7 @@ def write_history(folder, *, seconds=100, pace=lambda at: 0.25, word=Leaving.FIN
 
     Long ago it is given a heartbeat a minute, which is all that would be left of that time.
     """
-    about = replace(_IDENTITY, started_at=end - seconds, **identity)
+    about = replace(IDENTITY, started_at=end - seconds, **identity)
     about = replace(about, pid=100 + about.rank)
     token = f"{about.attempt:02x}{about.rank:04x}{int(end) % 2**24:06x}"
     folder.mkdir(parents=True, exist_ok=True)

@@ -141,6 +141,19 @@ def test_agent_and_daemon_come_back_when_their_directories_are_deleted(machine, 
     assert_unharmed(machine, job)
 
 
+def test_a_socket_that_is_deleted_again_and_again_leaks_no_descriptor(machine):
+    machine.train("toy.py")
+    (path,) = machine.runtime_dir.glob("*.sock")
+    rank = psutil.Process(machine.ranks()[0].pid)
+    before = len(rank.net_connections("unix"))
+
+    for _ in range(2):
+        path.unlink()
+        machine.wait_for(path.exists, "a new socket")
+
+    machine.wait_for(lambda: len(rank.net_connections("unix")) == before, "the old sockets to close")
+
+
 def test_truncating_or_overwriting_the_page_does_not_touch_the_job(machine, client):
     job = machine.train("toy.py")
     (view,) = machine.ranks()

@@ -2,16 +2,30 @@
 
 import itertools
 
+import pytest
+
 from gpuprof_analysis.diagnosis.speed.slowdown import find_rise
 from gpuprof_protos.formats.vitals import PHASES, Span
 
 STEADY = [(10, 0.103), (10, 0.104)] * 4 + [(10, 0.105), (10, 0.104), (10, 0.106)] * 2 + [(27, 0.105)]
 
 
-def rise_in(runs):
+def rise_in(runs, means=None):
     firsts = itertools.accumulate((steps for steps, _ in runs), initial=11)
     spans = [
-        Span(first, steps, steps, 0, steps * pace, pace, 0, 0, 0, 0, (0.0,) * len(PHASES))
+        Span(
+            first,
+            steps,
+            steps,
+            0,
+            steps * (means or {}).get(pace, pace),
+            pace,
+            0,
+            0,
+            0,
+            0,
+            (0.0,) * len(PHASES),
+        )
         for first, (steps, pace) in zip(firsts, runs, strict=False)
     ]
     return find_rise(spans, window_steps=52)
@@ -33,3 +47,10 @@ def test_it_is_dated_and_priced_once_it_holds_most_of_the_latest_steps():
     rise = rise_in([*STEADY, *[(5, 0.194)] * 11])
 
     assert (rise.first_step, round(rise.cost, 3), rise.fills_window) == (178, 0.09, True)
+
+
+@pytest.mark.parametrize("typical", [0.13, 0.17])
+def test_where_long_and_short_steps_alternate_the_rise_is_that_of_their_mean(typical):
+    rise = rise_in([*STEADY, *[(6, typical)] * 11], means={typical: 0.15})
+
+    assert rise.after == pytest.approx(0.15)

@@ -9,12 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuprof_agent.black_box.black_box import BlackBox
+from gpuprof_agent.steps.steps import Steps
+from gpuprof_agent.telemetry.page_writer import PageWriter
 from gpuprof_client import Client, GpuprofError
 from gpuprof_daemon.ranks.histories import opened
-from gpuprof_protos.formats import history, history_files
+from gpuprof_protos.formats import history, history_files, page
 from gpuprof_protos.formats.fate import LastWord, Leaving, Raised
 from gpuprof_protos.system import cgroups
-from tests.support.histories import END, write_history
+from tests.support.histories import END, IDENTITY, write_history
 from tests.support.machine import ROOT
 
 WEEK = 7 * 86400
@@ -77,6 +80,23 @@ def test_a_torn_heartbeat_gives_the_one_before(tmp_path):
     assert result.marks[0].step == 33 * 4
     assert list(np.diff(result.ranks[0].at)) == [1] * 33
     assert "one of its last two heartbeats is damaged" in result.notes[0]
+
+
+def test_heartbeats_that_write_only_the_counters_leave_whole_and_current_pages(machine):
+    writer = PageWriter(machine.home, "0123456789ab")
+    writer.write_identity(IDENTITY)
+    steps = Steps(writer.counters)
+    box, seen = BlackBox(steps, writer, "0123456789ab"), []
+
+    for step_seconds in (1, 2):
+        writer.write(draft := page.Draft(page.Stats(step_seconds=step_seconds)))
+        for _ in range(3):
+            steps.boundary()
+            box.beat(draft)
+            with opened(next(machine.data_dir.glob("history/*.history"))) as reader:
+                seen.append((reader.pages[-1].step, reader.pages[-1].stats.step_seconds, reader.damage))
+
+    assert seen == [(step, 1 + (step > 3), []) for step in range(1, 7)]
 
 
 def test_a_cut_file_still_names_the_crash(tmp_path):

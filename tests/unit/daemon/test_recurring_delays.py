@@ -59,6 +59,14 @@ def test_a_regular_delay_is_not_diluted_by_the_steps_from_before_it_began():
     assert_explained(Recurring(0.3, 0.2528, 5, "forward", ranks=3, seed=201900))
 
 
+def test_a_slowdown_in_every_other_step_is_priced_by_the_mean_and_not_the_typical_step():
+    assert_explained(Recurring(0.02, 0.0304, 2, who=ALL, ranks=8, spread=0.3, seed=919681))
+
+
+def test_a_few_measured_steps_that_mostly_hit_a_rotating_delay_do_not_set_its_price():
+    assert_explained(Recurring(0.02, 0.0382, 3, "other", IN_TURN, lasted_seconds=100, seed=665511))
+
+
 def test_until_such_a_delay_is_beyond_the_noise_the_job_is_not_called_healthy():
     diagnosis = diagnose(simulate(1, 30, lambda _, step: {"input": 0.09 * (step % 4 == 0)}, scale=10))
 

@@ -159,7 +159,8 @@ def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str
     window_steps = max(
         WINDOW_STEPS, math.ceil(WINDOW_SECONDS / np.median([span.typical_seconds for span in spans[-5:]]))
     )
-    if (rise := slowdown.find_rise(spans, window_steps)) is None:
+    has_slow_steps = any(each.kind == "spike" for each in account.findings)
+    if (rise := slowdown.find_rise(spans, window_steps, has_slow_steps=has_slow_steps)) is None:
         return
     causes = [each for each in account.findings if _came_with(each, rise, ledgers)]
     if sum(each.seconds_per_step or 0 for each in causes) > rise.cost / 3:

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,8 +39,11 @@ class Rise:
         )
 
 
-def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
-    """A rise of the latest steps above the slow end of the job's earlier ones."""
+def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool = False) -> Rise | None:
+    """A rise of the latest steps above the slow end of the job's earlier ones.
+
+    Slow steps that have a finding of their own are in the mean step, but are no part of the rise.
+    """
     counts = list(itertools.accumulate(span.steps for span in reversed(spans)))
     start = len(spans) - 1 - int(np.searchsorted(counts, window_steps / 2))
     if start < FEWEST_SPANS:
@@ -61,7 +64,7 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
             return None
     steps, lasted = sum(span.steps for span in after), sum(span.seconds for span in after)
     fills_window = steps >= window_steps and len(after) >= FEWEST_SPANS
-    # Where long and short steps alternate, the typical one can be above every mean.
+    # Where long and short steps alternate, the typical one can be above every mean, or below.
     highest = max(map(_mean, recent))
     now = min(_quantile(recent, 0.5), highest)
     rise = Rise(after[0].first_step, _quantile(before, 0.5), now, lasted, fills_window)
@@ -75,7 +78,11 @@ def find_rise(spans: Sequence[Span], window_steps: int) -> Rise | None:
             spans[start].first_step, _quantile(spans[:start], 0.5), newest, lasted, fills_window=False
         )
     # Spans get shorter when the pace changes, so most of them can be slow before most steps are.
-    return rise if noise.costs_enough(rise.cost, rise.after) else None
+    if not noise.costs_enough(rise.cost, rise.after):
+        return None
+    # What lifted the mean above the typical step before, such as logging, may still do so.
+    lowest = min(map(_mean, recent[1:])) - max(_quantile(before, 0.5, _mean) - rise.before, 0.0)
+    return rise if has_slow_steps else replace(rise, after=max(rise.after, lowest))
 
 
 def _onset(spans: Sequence[Span], usual: float, level: float) -> int:

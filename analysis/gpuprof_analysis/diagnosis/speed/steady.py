@@ -86,6 +86,8 @@ def _find_causes(window: Window) -> Account:
 def _bears_out(account: Account, finding: SpeedFinding, window: Window) -> bool:
     """Whether the account has this finding of the window, at a cost from which it differs only by chance."""
     cost, seconds = finding.seconds_per_step or 0, _seconds_of(finding, window)[-len(window.steps) :]
+    # Where ranks take turns, their mean varies less than the step that each one delays.
+    seconds = window.times.sum(-1).mean(0) if finding.rotating else seconds
     chance = max(_SAME_COST * cost, _ERRORS * float(noise.standard_error(seconds)))
     return any(
         (each.kind, each.ranks, each.cause) == (finding.kind, finding.ranks, finding.cause)
