@@ -89,6 +89,9 @@ FAMILIES |= {
     "prefetched": (2, 0.04, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
     "sharded_preferences": (3, 0.25, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "split_vocabulary": (4, 0.06, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "shared_optimizer": (3, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
+    "recommender": (4, 0.08, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "truncated_sequences": (2, 0.15, 0.0, [*ON_ONE_RANK, "all_input", "all_python"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

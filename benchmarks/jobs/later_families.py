@@ -5,7 +5,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from planting import WIDTH, Block, batches, end_step, plan, run_pipeline, train
+from planting import WIDTH, Block, batches, end_step, plan, run_pipeline, spend, train
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -363,5 +363,51 @@ def split_vocabulary():
         dist.all_reduce(total := weights.detach().sum())
         (weights / total).sum().backward()
         dist.all_reduce(model.up.weight.grad, async_op=True).wait()
+
+    train(model, work)
+
+
+def shared_optimizer():
+    """As with Muon, each rank works out a part of the update, and they gather the parts inside `step`."""
+
+    class Shared(torch.optim.Optimizer):
+        def step(self):
+            spend(0.15)
+            update = torch.empty(plan.ranks * WIDTH, WIDTH)
+            dist.all_gather(list(update.split(WIDTH)), model.module.up.weight.grad.sign())
+
+    model, loader = DistributedDataParallel(Block(0.85)), batches()
+    optimizer = Shared(model.parameters(), {})
+    while True:
+        model(next(loader)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        end_step()
+
+
+def recommender():
+    """Each rank holds a part of a sparse table, with an optimizer of its own, under a dense model in DDP."""
+    table, dense = nn.Embedding(100, WIDTH, sparse=True), DistributedDataParallel(Block())
+    sparse_optimizer, loader = torch.optim.SparseAdam(table.parameters()), batches()
+
+    def work():
+        batch, ours = next(loader), table(torch.randint(100, (plan.ranks,)))
+        dense(batch + all_to_all_single(torch.empty_like(ours), ours).mean(0)).sum().backward()
+        sparse_optimizer.step()
+        sparse_optimizer.zero_grad()
+
+    train(dense, work)
+
+
+def truncated_sequences():
+    """A recurrent model takes two backward passes over each batch, and the ranks agree on a loss to log."""
+    model, loader = DistributedDataParallel(Block(0.5), find_unused_parameters=True), batches()
+
+    def work():
+        state = next(loader)
+        for _ in range(2):
+            state = model(state.detach()).tanh()
+            (loss := state.square().mean()).backward()
+        dist.reduce(loss.detach(), 0)
 
     train(model, work)
