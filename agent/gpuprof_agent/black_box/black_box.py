@@ -1,5 +1,6 @@
 """Keep the rank's history up to date. Whatever goes wrong here costs the history and nothing else."""
 
+import itertools
 import os
 import threading
 import time
@@ -112,9 +113,9 @@ class BlackBox:
         steps = self._steps
         recorded, self._recorded = self._recorded, steps.timed
         durations = steps.durations(recorded, self._recorded)
-        counts = range(self._recorded - len(durations) + 1, self._recorded + 1)
-        ends = [steps.ended_at(count) + wall_offset for count in counts]
-        numbers = range(steps.number_of(counts.start), steps.number_of(counts.stop))
+        after = self._recorded - len(durations)
+        ends = steps.ends_between(after, self._recorded, wall_offset)
+        numbers = itertools.count(steps.number_of(after + 1))
         return b"".join(map(history.STEP.pack, ends, numbers, durations))
 
     def _reading(self, draft: Draft, now: float) -> bytes:

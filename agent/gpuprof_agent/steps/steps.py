@@ -102,6 +102,10 @@ class Steps:
         """When the host passed that boundary. Valid for the last few thousand."""
         return self._ends_ns[count % _RING_SIZE] / 1e9
 
+    def ends_between(self, after: int, until: int, offset: float) -> list[float]:
+        """`ended_at` for a run of boundaries, each with `offset` added."""
+        return [end / 1e9 + offset for end in _read_ring(self._ends_ns, after + 1, until)]
+
     def true_end(self, count: int) -> float:
         """When the step's work was done, on a clock that is good only for differences."""
         return self._true_ends_ns[count % _RING_SIZE] / 1e9
@@ -160,8 +164,14 @@ class Steps:
 
 
 def _intervals(ends_ns: list[int], after: int, until: int) -> list[float]:
-    ends = [ends_ns[count % _RING_SIZE] for count in range(max(after, until - _MOST_READ, 1), until + 1)]
+    ends = _read_ring(ends_ns, max(after, until - _MOST_READ, 1), until)
     return [(end - start) / 1e9 for start, end in itertools.pairwise(ends)]
+
+
+def _read_ring(ring: list[int], first: int, last: int) -> list[int]:
+    start = first % _RING_SIZE
+    stop = start + max(last - first + 1, 0)
+    return ring[start:stop] + ring[: max(stop - _RING_SIZE, 0)]
 
 
 class StepHistogram:

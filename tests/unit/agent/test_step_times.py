@@ -30,6 +30,18 @@ def test_the_histogram_counts_every_step_even_when_the_ring_overflows():
     assert steps.typical_seconds() == pytest.approx(0.004)
 
 
+def test_a_run_of_steps_is_read_across_the_end_of_the_ring():
+    steps = Steps(
+        memoryview(bytearray(40)).cast("q"), (count**2 * 10**9 for count in range(1, 5000)).__next__
+    )
+    for _ in range(4100):
+        steps.boundary()
+
+    assert steps.durations(4090, 4100) == [2 * count - 1 for count in range(4091, 4101)]
+    assert steps.ends_between(4090, 4100, 0.5) == [count**2 + 0.5 for count in range(4091, 4101)]
+    assert steps.durations(4100, 4100) == steps.ends_between(4100, 4100, 0) == []
+
+
 @pytest.mark.parametrize(
     ("durations_ms", "typical_ms"),
     [([2] * 3000 + [5] * 100, 2), ([100] * 500 + [200] * 30, 200), ([9000, 9000, 1, 9000], 9000), ([7], 0)],
