@@ -79,6 +79,12 @@ def test_nor_is_it_if_the_few_steps_that_were_measured_happened_to_miss_the_dela
     assert Recurring(0.02, 0.015, 3, "other", spread=0.3, seed=seed).diagnose()[0].verdict != "healthy"
 
 
+def test_nor_do_the_many_steps_that_were_measured_before_it_began_clear_the_job():
+    diagnosis, _ = Recurring(0.06, 0.036, 4, "other", ranks=3, spread=0.3, seed=863010).diagnose()
+
+    assert diagnosis.notes[0] == "some steps take longer, but too few have been measured to say why"
+
+
 def test_nor_is_it_if_slow_steps_of_many_causes_add_up():
     def extra(rank, step):
         phase = ["input", "other", "gc", "optimizer"][step // 10 % 4]

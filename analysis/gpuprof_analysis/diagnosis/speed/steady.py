@@ -30,7 +30,7 @@ def account_for(window: Window) -> tuple[Window, Account]:
     if not (account.findings or account.unseen or account.newly_late or account.has_unpriced_work):
         if suspected := _look_back(window, noise.Noise(is_lenient=True))[1].findings:
             account.unseen.append(f"too few steps have been measured to be sure that {suspected[0].summary}")
-        elif len(wide.steps) < _STEPS_TO_CLEAR and _hides_a_loss(wide):
+        elif _may_have_missed_a_delay(window, wide):
             account.unseen.append("some steps take longer, but too few have been measured to say why")
     return window, account
 
@@ -67,6 +67,13 @@ def _is_uneven(window: Window) -> bool:
 
 def _hides_a_loss(window: Window) -> bool:
     return bool(noise.costs_enough(window.unsampled_loss() / 2, window.usual_seconds))
+
+
+def _may_have_missed_a_delay(window: Window, wide: Window) -> bool:
+    """Whether the mean step shows a loss that too few measured steps can explain, in all or since it grew."""
+    if len(wide.steps) < _STEPS_TO_CLEAR and _hides_a_loss(wide):
+        return True
+    return _hides_a_loss(window) and wide.unsampled_loss() < (1 - _SAME_COST) * window.unsampled_loss()
 
 
 def _find_causes(window: Window) -> Account:
