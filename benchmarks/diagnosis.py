@@ -92,6 +92,9 @@ FAMILIES |= {
     "shared_optimizer": (3, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "recommender": (4, 0.08, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
     "truncated_sequences": (2, 0.15, 0.0, [*ON_ONE_RANK, "all_input", "all_python"]),
+    "private": (3, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
+    "latent_diffusion": (2, 0.05, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
+    "two_tasks": (4, 0.12, 0.0, [*ON_ONE_RANK, "all_input", "all_python"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

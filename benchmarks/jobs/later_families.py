@@ -411,3 +411,49 @@ def truncated_sequences():
         dist.reduce(loss.detach(), 0)
 
     train(model, work)
+
+
+def private():
+    """Clips the gradient of each half of a batch by itself, scatters their sum, adds noise and gathers."""
+    model, loader = Block(), batches()
+
+    def work():
+        total, part = torch.zeros(plan.ranks * WIDTH, WIDTH), torch.empty(WIDTH, WIDTH)
+        for half in next(loader).chunk(2):
+            model.zero_grad()
+            model(half).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            total += model.up.weight.grad.repeat(plan.ranks, 1)
+        dist.reduce_scatter_tensor(part, total)
+        dist.all_gather_into_tensor(total, part + torch.randn_like(part))
+
+    train(model, work)
+
+
+def latent_diffusion():
+    """Short steps in DDP with a static graph, after a frozen encoder, with noise that rank 0 chooses."""
+    encoder, model = Block(0.75), DistributedDataParallel(Block(0.7), static_graph=True)
+    loader = batches()
+
+    def work():
+        with torch.inference_mode():
+            latents = encoder(next(loader))
+        dist.broadcast(strength := torch.rand(1), 0)
+        noise = torch.randn(latents.shape)
+        nn.functional.mse_loss(model(latents + strength * noise), noise).backward()
+
+    train(model, work)
+
+
+def two_tasks():
+    """Two models in DDP, each with its own loader and its own process group, under one optimizer."""
+    models = nn.ModuleList(
+        DistributedDataParallel(Block(share), process_group=dist.new_group()) for share in (0.7, 0.3)
+    )
+    loaders = [batches(2), batches(2)]
+
+    def work():
+        for model, loader in zip(models, loaders, strict=True):
+            model(next(loader)).sum().backward()
+
+    train(models, work)
