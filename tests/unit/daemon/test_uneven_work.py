@@ -26,6 +26,19 @@ def test_uneven_batches_blame_no_machine(ranks, power):
     )
 
 
+@pytest.mark.parametrize("upload_seconds", [0, 3])
+def test_uneven_batches_also_cost_what_a_frozen_model_outside_ddp_takes_for_them(upload_seconds):
+    def extra(rank, step):
+        seconds, upload = 0.1 * tokens(rank, step) / 384, upload_seconds * (rank == 0 and step == 100)
+        return {"work": tokens(rank, step), "forward": seconds, "other": seconds + upload}
+
+    finding = only_finding(simulate(2, 200, extra))
+
+    gaps = [abs(tokens(0, step) - tokens(1, step)) for step in range(11, 201)]
+    assert finding.reason == "more_work"
+    assert finding.seconds_per_step == pytest.approx(0.2 / 384 * sum(gaps) / 2 / len(gaps), rel=0.15)
+
+
 @pytest.mark.parametrize("varies", [False, True])
 def test_a_rank_with_larger_batches_is_told_from_one_on_a_slower_machine(varies):
     def finding_with(size, slowness):

@@ -8,7 +8,7 @@ import numpy as np
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Flags, Floats, Ints, Ledger
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline
 from gpuprof_protos.formats.ledger import COMPILE
-from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, WAIT
+from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, WAIT
 
 # Ranks number their steps alike, so this is reached only by pages that are wrong.
 _MOST_STEPS = 1024
@@ -60,8 +60,13 @@ class Table:
         for peers in self.peers if not self.hides_waits else ():
             known = trained[peers]
             if known.any(1).all():
-                computing = self.times[peers][..., [FORWARD, BACKWARD]].sum(-1)
-                explained[peers] = _explained_by(self.work[peers].astype(float), computing, known)
+                work, times = self.work[peers].astype(float), self.times[peers]
+                computing = times[..., FORWARD] + times[..., BACKWARD]
+                # A frozen model outside DDP runs in `other`. Only batches that vary tell it from slow Python.
+                if _is_varied(_from_own_mean(work, known), work, known):
+                    # One long upload would outweigh all the other steps.
+                    computing += np.minimum(times[..., OTHER], self.usual_wall[peers, None])
+                explained[peers] = _explained_by(work, computing, known)
         return explained
 
     def sampled(self, at: Ints) -> Flags:
@@ -97,12 +102,20 @@ def _seconds_per_unit(work: Floats, seconds: Floats, known: Flags) -> float:
     """
     counts = known.sum(1)
     mean_work, mean_seconds = ((each * known).sum(1, dtype=float) / counts for each in (work, seconds))
-    spread = (work - mean_work[:, None]) * known
+    spread = _from_own_mean(work, known)
     beside_others = (spread - spread.sum(0) / np.maximum(known.sum(0), 1)) * known
     for varied in (beside_others, spread):
-        if (variance := (varied**2).sum()) > counts.sum() * (0.01 * mean_work.mean()) ** 2:
-            return max(0.0, float((varied * (seconds - mean_seconds[:, None])).sum() / variance))
+        if _is_varied(varied, work, known):
+            return max(0.0, float((varied * (seconds - mean_seconds[:, None])).sum() / (varied**2).sum()))
     if (variance := mean_work.var()) == 0:
         return 0.0
     slope = ((mean_work - mean_work.mean()) * mean_seconds).mean() / variance
     return float(np.clip(slope, 0, (mean_seconds / mean_work).min()))
+
+
+def _from_own_mean(work: Floats, known: Flags) -> Floats:
+    return np.asarray((work - (work * known).sum(1, keepdims=True) / known.sum(1, keepdims=True)) * known)
+
+
+def _is_varied(spread: Floats, work: Floats, known: Flags) -> bool:
+    return bool((spread**2).sum() > known.sum() * (0.01 * work[known].mean()) ** 2)
