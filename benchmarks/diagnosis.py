@@ -95,6 +95,9 @@ FAMILIES |= {
     "private": (3, 0.2, 0.0, [*ON_ONE_RANK, "all_input", "more_work"]),
     "latent_diffusion": (2, 0.05, 0.0, [*ON_ONE_RANK, "all_input", "uneven"]),
     "two_tasks": (4, 0.12, 0.0, [*ON_ONE_RANK, "all_input", "all_python"]),
+    "augmented": (3, 0.15, 0.0, [*ON_ONE_RANK, "uneven", "more_work"]),
+    "pseudo_labels": (2, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
+    "sharded_blocks": (2, 0.25, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

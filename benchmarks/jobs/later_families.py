@@ -457,3 +457,37 @@ def two_tasks():
             model(next(loader)).sum().backward()
 
     train(models, work)
+
+
+def augmented():
+    """Transforms each batch on the device before DDP sees it, and adds up its metrics every tenth step."""
+    transform, model, loader = Block(0.5), DistributedDataParallel(Block(0.8)), batches()
+
+    def work():
+        with torch.no_grad():
+            batch = transform(next(loader))
+        (loss := model(batch).mean()).backward()
+        if plan.step % 10 == 0:
+            dist.all_reduce(loss.detach())
+
+    train(model, work)
+
+
+def pseudo_labels():
+    """Labels each batch with the bare model, without gradients, and then learns from the surer labels."""
+    model, loader = DistributedDataParallel(Block(0.7), broadcast_buffers=False), batches()
+
+    def work():
+        with torch.no_grad():
+            sureness, labels = model.module(batch := next(loader)).softmax(1).max(1)
+        (nn.functional.cross_entropy(model(batch), labels, reduction="none") * sureness).mean().backward()
+
+    train(model, work)
+
+
+def sharded_blocks():
+    """FSDP2 over three blocks, of which the first is frozen and the others stay gathered until backward."""
+    model = nn.Sequential(Block(0.5).requires_grad_(False), Block(0.4), Block(0.4))
+    for number, block in enumerate(model):
+        fully_shard(block, reshard_after_forward=number == 0)
+    train(fully_shard(model))
