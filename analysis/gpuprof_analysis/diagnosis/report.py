@@ -36,10 +36,11 @@ def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -
     rated = (with_roofline(summary, peaks) for summary in summaries)
     ordered = sorted(rated, key=lambda summary: (summary.figures.rank is None, summary.figures.rank or 0))
     recordings = find_recordings(ordered)
-    findings, comparisons = [], []
+    findings, comparisons, first_doubt = [], [], None
     for members in recordings:
         recording = Recording.of(members)
-        found = findings_of(recording)
+        found, doubt = findings_of(recording)
+        first_doubt = first_doubt or doubt
         if len(recordings) > 1:
             for finding in found:
                 finding.evidence.append(f"in {_name_files(members)}")
@@ -49,7 +50,7 @@ def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -
             rank for each in found if each.kind == "straggler" for rank in each.ranks
         )
     findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
-    unseen = None if findings else out_of_sight(ordered)
+    unseen = None if findings else out_of_sight(ordered) or first_doubt
     return Report(
         ordered,
         findings,

@@ -8,6 +8,8 @@ from gpuprof_analysis.wording import counted, microseconds, percent
 from gpuprof_protos.formats.finding import Finding
 from gpuprof_protos.text.ranks import name_ranks
 
+_OWN_CODE_ADVICE = "Do that function's work less often, on another thread, or on all ranks in the same step."
+
 
 def as_reported(recording: Recording, members: list[int], found: Finding, *, rotating: bool) -> list[Finding]:
     if found.reason == "pipeline_stage":
@@ -65,7 +67,7 @@ def _straggler(recording: Recording, members: list[int], found: Finding) -> list
             why.cause,
             sentence,
             evidence,
-            why.advice,
+            _OWN_CODE_ADVICE if found.location and why.cause == "unknown" else why.advice,
             cost / 1e6,
             location=found.location,
         )

@@ -1,13 +1,16 @@
 """Run the engine over a recording, and give its findings the kinds and the advice that `report` uses."""
 
+import itertools
 from dataclasses import replace
 
 from gpuprof_analysis.diagnosis import stragglers
 from gpuprof_analysis.diagnosis.advice import find_waste
 from gpuprof_analysis.diagnosis.comparison import Recording
 from gpuprof_analysis.diagnosis.device_time import find_lost_device_time
+from gpuprof_analysis.diagnosis.earlier_steps import EarlierSteps
 from gpuprof_analysis.diagnosis.speed.engine import account_for
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
+from gpuprof_analysis.diagnosis.speed.wording import FREEZE_THE_HEAP
 from gpuprof_analysis.diagnosis.trace_ledgers import groups_of, ledgers_of
 from gpuprof_analysis.wording import PHASES, microseconds
 from gpuprof_protos.formats.finding import Finding
@@ -21,14 +24,21 @@ _SLOW_STEP_ADVICE = (
 )
 
 
-def findings_of(recording: Recording) -> list[Finding]:
-    found = []
+def findings_of(recording: Recording) -> tuple[list[Finding], str | None]:
+    """Returns the findings, and a large loss that the recording has too few steps to be sure of."""
+    found: list[Finding] = []
+    doubt = None
     for members in groups_of(recording):
-        for each in account_for(ledgers_of(recording, members), coupled=True, one_look=True).findings:
-            found += _as_reported(recording, members, each)
+        account = account_for(ledgers_of(recording, members), coupled=True, one_look=True)
+        earlier = EarlierSteps(recording, members)
+        for each in itertools.filterfalse(earlier.explain, account.findings):
+            found += map(earlier.with_its_reason, _as_reported(recording, members, each))
+        found += earlier.uneven_batches()
+        if account.suspected:
+            doubt = f"it takes more steps to be sure that {account.suspected.summary}"
     found = _joined(found)
     found += [each for each in find_lost_device_time(recording) if not _repeats(each, found)]
-    return found + find_waste(recording.summaries, found)
+    return found + find_waste(recording.summaries, found), doubt
 
 
 def _as_reported(recording: Recording, members: list[int], found: SpeedFinding) -> list[Finding]:
@@ -56,6 +66,8 @@ def _as_reported(recording: Recording, members: list[int], found: SpeedFinding) 
         finding.summary = finding.summary.replace(" a step (", " in all (")
     if len(found.slow_steps) == 1:
         finding.summary = f"Step {found.slow_steps[0]} was slow: {found.summary}"
+    if FREEZE_THE_HEAP in found.evidence and found.kind == "spike":
+        finding.evidence, finding.advice = found.evidence[:-1], f"{_sentence(FREEZE_THE_HEAP)}."
     elif found.kind == "bottleneck" and not found.reason:
         finding.evidence, finding.advice = found.evidence[:-1], f"{_sentence(found.evidence[-1])}."
         finding.evidence += _host_time(recording, members[0], found.cause)
@@ -67,7 +79,7 @@ def _sentence(text: str) -> str:
 
 
 def _host_time(recording: Recording, member: int, cause: str) -> list[str]:
-    from_samples = ["this is from samples of the stack in the 20 s before the capture"]
+    from_samples = ["the function is from samples of the stack before the capture"]
     summary = recording.summaries[member]
     if (time := summary.figures.phases_us.get(cause)) is None:
         return from_samples

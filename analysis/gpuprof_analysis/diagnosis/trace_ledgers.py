@@ -8,15 +8,16 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.comparison import Recording
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Ledger
+from gpuprof_analysis.diagnosis.speed.noise import SCHEDULER_SECONDS
 from gpuprof_analysis.model.operations import POINT_TO_POINT
 from gpuprof_analysis.model.rank_summary import RankSummary
 from gpuprof_analysis.model.summary import GPU, Breakdown, Step
 from gpuprof_protos.formats.ledger import COMPILE
-from gpuprof_protos.formats.vitals import FORWARD, GC, INPUT, WAIT
+from gpuprof_protos.formats.vitals import FORWARD, GC, INPUT, OTHER, WAIT
 
 # Ranks without GPUs share their cores, and a trace does not say how long each lacked one. Healthy ranks on
 # shared cores were seen to differ by this much.
-_CPU_DOUBT_SHARE, _CPU_DOUBT_SECONDS = 0.1, 0.008
+_CPU_DOUBT_SHARE = 0.1
 # Profilers start at different moments, and the first step absorbs the difference. It can be spared from here.
 _STEPS_TO_SPARE_ONE = 3
 
@@ -106,13 +107,19 @@ def _ledger(rank: int, summary: RankSummary, shift: int) -> Ledger:
     ledger = Ledger(
         rank, numbers, np.array(rows) / 1e6, nothing, nothing.copy(), nothing.astype(int), on_gpu=on_gpu
     )
-    ledger.first_step, ledger.marks_forward = int(numbers[0]) - 1, False
+    ledger.first_step = int(numbers[0]) - 1
+    ledger.marks_forward = _marks_forward(summary.times, summary.figures.phases_us)
     if notes := summary.notes:
         sightings = [each._replace(step=each.step and each.step + shift) for each in notes.sightings]
         ledger.notes = replace(notes, sightings=sightings, upstream=None)
     if not on_gpu:
-        ledger.doubt = max(_CPU_DOUBT_SHARE * (summary.step_us or 0) / 1e6, _CPU_DOUBT_SECONDS)
+        ledger.doubt = max(_CPU_DOUBT_SHARE * (summary.step_us or 0) / 1e6, SCHEDULER_SECONDS)
     return ledger
+
+
+def _marks_forward(times: Breakdown | None, phases_us: dict[str, float]) -> bool:
+    """Whether the host's time outside all operators and passes is the job's own Python, and holds it up."""
+    return times is not None and times.basis != GPU and "forward" in phases_us
 
 
 def _row(
@@ -124,9 +131,11 @@ def _row(
     row[INPUT], row[GC] = lost.get("input", 0), lost.get("gc", 0)
     # A summary from the first release has only the custom all-reduce's total.
     exposed = times.exposed_comm_us + (times.exposed_bypass_us or custom_us) if times else 0
-    # With gloo beside a GPU, waiting shows on the host.
-    row[WAIT] = max(exposed, phases_us.get("communication", 0))
+    # Waiting for gloo shows on the host, also beside a GPU.
+    row[WAIT] = max(exposed * on_gpu, phases_us.get("communication", 0))
     row[COMPILE] = min(compile_us, max(0.0, step_us - sum(row)))
+    if _marks_forward(times, phases_us):
+        row[OTHER] = min(phases_us.get("untraced", 0), max(0.0, step_us - sum(row)))
     row[FORWARD] = max(0.0, step_us - sum(row))
     return row
 

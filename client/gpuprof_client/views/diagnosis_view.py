@@ -16,7 +16,7 @@ _UNEVEN = 1.1
 def headline(diagnosis: Diagnosis) -> str:
     usual, mean = diagnosis.step_seconds, diagnosis.mean_step_seconds
     pace = f", {format_seconds(usual)} a step" if usual else ""
-    if usual and mean and mean > _UNEVEN * usual:
+    if usual and mean and max(mean / usual, usual / mean) > _UNEVEN:
         pace = f", {format_seconds(mean)} a step on average ({format_seconds(usual)} for most)"
     ranks = f"{diagnosis.ranks_seen} rank{'s' * (diagnosis.ranks_seen != 1)}"
     if end := diagnosis.end:

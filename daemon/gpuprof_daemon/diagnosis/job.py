@@ -1,5 +1,6 @@
 """Put what the engines find into one answer for a live job."""
 
+import itertools
 import shlex
 import statistics
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,9 @@ from gpuprof_protos.grouping import group_by
 from gpuprof_protos.text.ranks import format_ranks, name_ranks
 from gpuprof_protos.v1.node_pb2 import RankVitals
 
-_MOST_SUSPECTS_CAPTURED = 3
+_MOST_SUSPECTS_CAPTURED, _MOST_RANKS_IN_TURN = 3, 8
+# A longer window would mostly end at its limit of stall or of memory.
+_MOST_STEPS_CAPTURED, _GAPS_ASKED = 100, 3
 
 
 def by_job(reports: Iterable[RankVitals]) -> dict[str, list[RankState]]:
@@ -68,8 +71,8 @@ def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagn
         if finding.kind == "memory":
             finding.advice = _command_for_memory(about.job_id, finding)
         else:
-            result.capture_plan = _plan_for(finding, on_gpu=ranks[0].on_gpu)
-            finding.advice = finding.advice or _next_command(about.job_id, result.capture_plan)
+            result.capture_plan = _plan_for(finding, ranks)
+            finding.advice = finding.advice or _next_command(about.job_id, finding, result.capture_plan)
         result.verdict = PROBLEM
     return result
 
@@ -151,10 +154,15 @@ def _blind_spots(ranks: list[RankState], *, sees_nccl: bool) -> list[str]:
     return []
 
 
-def _plan_for(finding: LiveFinding, *, on_gpu: bool) -> CapturePlan | None:
-    if finding.kind == "hang":
+def _plan_for(finding: LiveFinding, ranks: Sequence[RankState]) -> CapturePlan | None:
+    # A window must be long enough to hold a slow step, which cannot be its first or its last.
+    gaps = [later - earlier for earlier, later in itertools.pairwise(finding.slow_steps[-_GAPS_ASKED - 1 :])]
+    steps = max(CapturePlan.steps, max(gaps, default=0) + 2)
+    if finding.kind == "hang" or steps > _MOST_STEPS_CAPTURED:
         return None
-    plan = CapturePlan(ranks_to_capture(finding), option="light" if on_gpu else None)
+    plan = CapturePlan(ranks_to_capture(finding), steps, "light" if ranks[0].on_gpu else None)
+    if finding.rotating and len(ranks) <= _MOST_RANKS_IN_TURN:  # Any of them may be the next.
+        plan.ranks = [rank.rank for rank in ranks]
     if finding.phase in ("other", "gc"):
         plan.option = "stacks"
     elif finding.rotating and finding.kind != "spike" and not finding.reason:
@@ -172,9 +180,9 @@ def _command_for_memory(job_id: str, finding: LiveFinding) -> str:
     return f"gpuprof-ctl capture {_job_flag(job_id)} --ranks {finding.ranks[0]} --steps 3 {options}"
 
 
-def _next_command(job_id: str, plan: CapturePlan | None) -> str:
+def _next_command(job_id: str, finding: LiveFinding, plan: CapturePlan | None) -> str:
     job = _job_flag(job_id)
     if plan is None:
-        return f"gpuprof-ctl stacks {job}"
+        return f"gpuprof-ctl {'stacks' if finding.kind == 'hang' else 'history'} {job}"
     option = f" --{plan.option}" if plan.option else ""
     return f"gpuprof-ctl capture {job} --ranks {format_ranks(plan.ranks)} --steps {plan.steps}{option}"

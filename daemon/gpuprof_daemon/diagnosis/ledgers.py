@@ -12,7 +12,7 @@ from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Flags, Floats, Ints
 from gpuprof_daemon.diagnosis.state import Captured, RankState, latest
 from gpuprof_daemon.json_data import decode_json
 from gpuprof_protos.formats import ledger as page_ledger
-from gpuprof_protos.formats.ledger import COMPILE, Notes
+from gpuprof_protos.formats.ledger import COMPILE, WARM_UP_STEPS, Notes
 from gpuprof_protos.formats.manifest import MAX_STEP_NUMBER
 from gpuprof_protos.formats.vitals import (
     BACKWARD,
@@ -26,8 +26,6 @@ from gpuprof_protos.formats.vitals import (
     fields_of,
 )
 
-WARM_UP_STEPS = 10
-"""These fill caches, pick kernels and compile."""
 _RECENT_SPANS = 10
 
 

@@ -11,6 +11,8 @@ VERSION = 1
 # Ten seconds' worth of steps of 40 ms. Shorter steps are not all measured.
 MOST_RECENT = 256
 MOST_SLOW = 40
+WARM_UP_STEPS = 10
+"""A process's first steps fill caches, pick kernels and compile."""
 SLOW_FACTOR = 2
 """A step that takes this many times the usual is slow. Jitter alone hardly ever doubles a step."""
 COMPILE = len(PHASES)
@@ -84,9 +86,13 @@ class Notes:
     """The rank from which this one receives before it sends anything in a step, as a pipeline's stages do."""
     receives_all_first: bool = False
     """It has an upstream, and receives nothing once its first backward pass of a step has begun."""
+    is_routed: bool = False
+    """Its work includes what all-to-alls bring it, as a router sends tokens to experts."""
     recompilation: Recompilation | None = None
     host_paced_seconds: float = 0.0
     """The length of a usual step's phases at whose end the GPU had run out of work."""
     milestones: Milestones = field(default_factory=dict)
     """The latest, and those on either side of slow steps."""
+    earlier: list[Entry] = field(default_factory=list)
+    """Only in a trace: the last steps whose work was measured before its window."""
     version: int = VERSION

@@ -6,6 +6,7 @@ import pytest
 
 from gpuprof_client import CaptureOptions
 from tests.support import traces
+from tests.support.diagnosing import await_finding
 
 
 def findings_in_a_capture(machine, client):
@@ -64,3 +65,15 @@ def test_a_trace_that_does_not_cover_the_time_says_so_instead_of_no_findings(mac
 
     assert re.match(r"Too little was recorded to judge: (9\d|100)%", machine.ctl("report", trace).stdout)
     assert "--stacks" in machine.ctl("report", "--json", trace).json["unseen"]
+
+
+@pytest.mark.slow
+def test_an_expert_that_gets_more_tokens_is_no_slower_machine_live_or_in_a_capture(machine, client):
+    machine.train("routed_experts.py", ranks=2)
+
+    live = await_finding(machine, client, "straggler")
+    machine.wait_for_ranks(2, step=40)
+    found, *_ = machine.ctl("report", "--json", client.capture(steps=6).directory).json["findings"]
+
+    assert (live.ranks, live.reason) == (found["ranks"], found["reason"]) == ([0], "more_work")
+    assert "balancing the router" in found["advice"]

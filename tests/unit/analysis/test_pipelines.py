@@ -24,7 +24,7 @@ def ledger(rank, times, microbatches, model=None):
     return Ledger(rank, np.arange(count), times, *same, model or f"stage {stage}", notes=notes)
 
 
-def pipeline(stage_seconds, microbatches, models=None, *, forwards_first=False):
+def stages(stage_seconds, microbatches, models=None):
     """Each stage takes these seconds for a microbatch, a third of it in the forward pass."""
     step = sum(stage_seconds[:STAGES]) + (microbatches - 1) * max(stage_seconds)
     ledgers = []
@@ -33,6 +33,11 @@ def pipeline(stage_seconds, microbatches, models=None, *, forwards_first=False):
         times[:, [FORWARD, BACKWARD]] = seconds * microbatches / 3, 2 * seconds * microbatches / 3
         times[:, WAIT] = step - times.sum(1)
         ledgers.append(ledger(rank, times, microbatches, models and models[rank]))
+    return ledgers
+
+
+def pipeline(stage_seconds, microbatches, models=None, *, forwards_first=False):
+    ledgers = stages(stage_seconds, microbatches, models)
     ledgers[-1].notes.receives_all_first = forwards_first
     return account_for(ledgers, coupled=True)
 
@@ -110,3 +115,12 @@ def test_real_stragglers_and_their_published_gains(name, ranks, reason, measured
     assert (finding.ranks, finding.reason) == (ranks, reason)
     assert account.mean_step_seconds == pytest.approx(measured, rel=0.05)
     assert account.mean_step_seconds - finding.seconds_per_step == pytest.approx(without, rel=0.05)
+
+
+@pytest.mark.parametrize(("last_stage", "blamed"), [(0.045, [[3]]), (0.033, [])])
+def test_in_a_recording_a_stage_is_heavy_if_its_own_excess_is_beyond_the_scheduler(last_stage, blamed):
+    ledgers = stages([0.03, 0.03, 0.03, last_stage], 4)
+    for each in ledgers:
+        each.doubt = 0.1 * each.times[0].sum()
+
+    assert [each.ranks for each in account_for(ledgers, coupled=True, one_look=True).findings] == blamed

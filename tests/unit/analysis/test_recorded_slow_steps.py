@@ -19,3 +19,14 @@ def test_only_long_delays_that_recur_are_beyond_what_scheduling_could_do(delay, 
     account = account_for([recorded(rank, delay, period) for rank in range(3)], coupled=True, one_look=True)
 
     assert [each.ranks for each in account.findings] == blamed
+
+
+def test_one_of_two_ranks_that_take_turns_is_not_blamed_for_having_had_more_of_them():
+    own, nothing = np.array([[3, 3, 1, 3, 1, 3, 3, 1, 3], [1, 1, 3, 1, 3, 1, 1, 3, 1]]) / 10, np.zeros(9)
+    times = np.zeros((2, 9, COLUMNS))
+    times[..., FORWARD], times[..., WAIT] = own, own.max(0) - own
+    ledgers = [Ledger(rank, np.arange(9), times[rank], nothing, nothing, np.zeros(9, int)) for rank in (0, 1)]
+
+    (finding,) = account_for(ledgers, coupled=True, one_look=True).findings
+
+    assert finding.rotating

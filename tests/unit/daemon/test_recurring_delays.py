@@ -192,3 +192,19 @@ def test_steady_garbage_collection_does_not_claim_a_delay_that_was_not_measured(
     finding = only_finding(simulate(2, 1500, extra, scale=0.2))
 
     assert (finding.cause, finding.seconds_per_step) == ("input", pytest.approx(0.04 / 15, rel=0.1))
+
+
+def test_a_run_of_measured_steps_that_missed_the_delay_does_not_clear_the_job():
+    delay = Recurring(0.02, 0.01027, 3, "forward", ranks=3, lasted_seconds=100, spread=0.3, seed=783393)
+
+    assert delay.diagnose()[0].verdict != "healthy"
+
+
+@pytest.mark.parametrize(
+    ("period", "command"), [(30, "capture --job j --ranks 0 --steps 32"), (150, "history --job j")]
+)
+def test_the_next_command_can_show_a_slow_step_and_a_regular_one_may_be_an_epoch(period, command):
+    finding = only_finding(simulate(2, 500, lambda _, step: {"input": 2 * (step % period == 1)}, scale=2))
+
+    assert finding.advice == f"gpuprof-ctl {command}"
+    assert f"every {period} steps; if that is an epoch" in finding.evidence[-1]

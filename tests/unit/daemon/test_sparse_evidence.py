@@ -9,9 +9,11 @@ import pytest
 
 from gpuprof_agent.telemetry.phases.schedule import next_sampled_step
 from gpuprof_analysis.diagnosis.speed import noise
-from gpuprof_protos.formats.ledger import ENTRY_RECORDS, ESTIMATED, Pause
-from gpuprof_protos.formats.vitals import INPUT, OTHER, WAIT
-from tests.support.simulated import diagnose, simulate
+from gpuprof_analysis.diagnosis.speed.engine import account_for
+from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Ledger
+from gpuprof_protos.formats.ledger import ENTRY_RECORDS, ESTIMATED, SYNC, Notes, Pause, Sighting
+from gpuprof_protos.formats.vitals import FORWARD, INPUT, OTHER, WAIT
+from tests.support.simulated import diagnose, only_finding, simulate
 
 
 def with_uneven_batches(seed, steps):
@@ -205,3 +207,28 @@ def test_a_server_that_slows_gets_its_function_although_it_has_no_optimizer():
     (finding,) = diagnose([report]).findings
 
     assert (finding.kind, finding.location.function) == ("slowdown", "log")
+
+
+@pytest.mark.parametrize(("samples", "function"), [(7, "decode"), (2, None)])
+def test_a_new_stragglers_function_is_named_while_most_samples_are_from_before(samples, function):
+    reports = simulate(2, 225, lambda rank, step: {"input": 0.08 * (rank == 1 and step > 200)}, scale=4)
+    notes = {"locations": ["decode (/job/a.py:7)"], "sightings": [[0, 0, INPUT, samples / 5]]}
+    notes |= {"sampled_seconds": 20, "samples": 100}
+    reports[1].ledger_notes_json = json.dumps(json.loads(reports[1].ledger_notes_json) | notes).encode()
+
+    location = only_finding(reports).location
+
+    assert (location and location.function) == function
+
+
+@pytest.mark.parametrize(("sync_seconds", "is_blamed"), [(8, True), (1, False)])
+def test_a_sync_is_said_to_expose_slow_input_only_if_the_host_waits_long_in_it(sync_seconds, is_blamed):
+    times, nothing = np.zeros((40, COLUMNS)), np.zeros(40)
+    times[:, INPUT], times[:, FORWARD] = 0.12, 0.15
+    sightings = [Sighting(0, 0, SYNC, sync_seconds)]
+    notes = Notes(locations=["log (/job/a.py:7)"], sightings=sightings, sampled_seconds=20, samples=100)
+    ledger = Ledger(0, np.arange(40), times, nothing, nothing, nothing.astype(int), on_gpu=True, notes=notes)
+
+    (finding,) = account_for([ledger], coupled=False).findings
+
+    assert any("cannot hide" in line for line in finding.evidence) == is_blamed

@@ -1,6 +1,7 @@
 """More work, or a slower machine? On simulated vitals."""
 
 import random
+import re
 
 import pytest
 
@@ -72,3 +73,28 @@ def test_a_slow_machine_is_found_among_uneven_batches_and_neither_is_claimed_wit
         "more_work": True,
     }
     assert only_finding(simulate(extra=lambda rank, _: {"forward": 0.05 * (rank == 1)})).reason is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_shard_of_long_samples_is_named_although_lengths_vary_too_little_to_fit_time_well(ranks, seed):
+    def extra(rank, step):
+        chance = random.Random(f"{seed} {rank} {step}")
+        work = (200 if rank == 1 else 100) + chance.uniform(-5, 5)
+        return {"work": work, "forward": 0.002 * work * chance.uniform(0.85, 1.15)}
+
+    finding = only_finding(simulate(ranks, 60, extra, seed=seed))
+
+    assert (finding.ranks, finding.reason) == ([1], "more_work")
+    # Level ranks would still wait for the unluckiest of them.
+    cost = 0.2 - 0.03 * (ranks - 1) / (ranks + 1)
+    assert finding.seconds_per_step == pytest.approx(cost, rel=0.15)
+    gain = float(re.search(r"evening them out would gain ([\d.]+) ms", finding.evidence[-1])[1])
+    assert gain == pytest.approx(1000 * cost * (ranks - 1) / ranks, rel=0.15)
+
+
+def test_larger_batches_do_not_excuse_a_slow_machine_where_time_is_seen_not_to_follow_size():
+    def extra(rank, step):
+        return {"work": tokens(rank, step) + 100 * (rank == 1), "forward": 0.1 + 0.05 * (rank == 1)}
+
+    assert only_finding(simulate(extra=extra)).reason == "slower_machine"

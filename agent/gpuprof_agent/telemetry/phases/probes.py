@@ -97,7 +97,12 @@ def begin(sampled: Timeline) -> None:
     global timeline
     timeline = sampled
     if in_group:
-        _add_probes(functional_wait=_around_functional_wait, send=_around_send, receive=_around_receive)
+        _add_probes(
+            functional_wait=_around_functional_wait,
+            send=_around_send,
+            receive=_around_receive,
+            routing=_around_routing,
+        )
         if sampled.stream is not None:  # On the CPU such a call only queues, and the wait is seen anyway.
             _add_probes(collective=_around_collective)
     if not _are_in:
@@ -279,6 +284,19 @@ def _around_collective(original: Wrapped) -> Wrapped:
         return (original if is_async else timed)(*args, **kwargs)
 
     return collective
+
+
+def _around_routing(original: Wrapped) -> Wrapped:
+    """Count what an all-to-all with given splits brings as work, since that is how tokens reach experts."""
+    timed = _around_collective(original)
+
+    @_never_compiled
+    def all_to_all(*args: Any, **kwargs: Any) -> Any:
+        if (sampled := timeline) and len(args) > 3 and type(args[3]) in (list, tuple) and args[3]:
+            sampled.routed += batches.elements_in(args[1])
+        return timed(*args, **kwargs)
+
+    return all_to_all
 
 
 def _around_send(original: Wrapped) -> Wrapped:

@@ -40,8 +40,8 @@ class Timeline:
         self.step = 0
         self.waits: set[Waits] = set()
         self.batches = self.passes = self.optimizers_open = 0
-        self.loaded = self.model_inputs = 0
-        """The elements in the loader's batches, and in DistributedDataParallel's inputs."""
+        self.loaded = self.model_inputs = self.routed = 0
+        """The elements in the loader's batches, in DDP's inputs, and in what all-to-alls brought."""
         self.has_exchanged = self.receives_after_backward = False
         self.upstream: int | None = None
         self.ended_at = 0.0

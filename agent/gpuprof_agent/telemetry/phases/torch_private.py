@@ -16,7 +16,7 @@ HOOK_KEY = -1
 
 _COLLECTIVES = [
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier"),
-    *("allgather", "_allgather_base", "all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("allgather", "_allgather_base", "all_gather_single", "alltoall"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
 ]
 
@@ -57,6 +57,7 @@ def replacements(**wraps: Wrap) -> list[Replacement]:
         "functional_wait": (getattr(functional, "AsyncCollectiveTensor", object), ["wait", "trigger_wait"]),
         "send": (group, ["send"]),
         "receive": (group, ["recv"]),
+        "routing": (group, ["alltoall_base", "all_to_all_single"]),
         "collective": (group, _COLLECTIVES),
     }
     return [

@@ -25,7 +25,7 @@ class Phases(Signal):
         self._waits: set[Waits] = set()
         self._host_paced: deque[float] = deque([0.0], maxlen=9)
         self._upstream: int | None = None
-        self._receives_all_first = False
+        self._receives_all_first = self._is_routed = False
 
     def fill(self, draft: Draft) -> None:
         while self._sampler.finished:
@@ -35,7 +35,7 @@ class Phases(Signal):
         draft.samples, draft.notes.upstream, vitals = b"".join(self._log), self._upstream, draft.vitals
         vitals.phases_on, vitals.sample_layout = probes.installed, SAMPLE_RECORDS.layout
         vitals.work = f"{model.parameters}/{model.replicas}" if probes.installed and model.parameters else ""
-        draft.notes.receives_all_first = self._receives_all_first
+        draft.notes.receives_all_first, draft.notes.is_routed = self._receives_all_first, self._is_routed
         draft.notes.host_paced_seconds = statistics.median_low(self._host_paced)
         vitals.hides_waits = self._hides_waits()
 
@@ -58,7 +58,8 @@ class Phases(Signal):
             self._host_paced.append(timeline.host_paced_seconds())
         draft.new_samples.append(Sample(timeline.step, wall_time(timeline.ended_at), phases))
         self._log.append(SAMPLE_RECORDS.pack(draft.new_samples[-1]))
-        work = timeline.model_inputs or timeline.loaded
+        self._is_routed |= timeline.routed > 0
+        work = (timeline.model_inputs or timeline.loaded) + timeline.routed
         draft.measured.append(Entry(timeline.step, work, timeline.passes, 0, 0, phases))
 
     def _hides_waits(self) -> bool:

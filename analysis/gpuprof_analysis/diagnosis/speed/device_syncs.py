@@ -28,16 +28,18 @@ def account_for_syncs(window: Window, account: Account) -> None:
     if not ledger.on_gpu or window.noise.one_look:
         return
     sync, explained = busiest_sync(ledger.notes), 0.0
-    for finding in account.findings:
-        explained += (finding.seconds_per_step or 0) * (finding.cause != "input")
-        if sync and finding.kind == "bottleneck" and finding.cause in ("input", "host"):
-            finding.evidence.insert(
-                0, f"queued kernels cannot hide that, as the host waits for them in {sync}"
-            )
     sampled = ledger.notes.sampled_seconds or 1.0
     in_model, outside = (
         wording.lines_in(ledger.notes, {phase}).total() / sampled for phase in (SYNC_IN_MODEL, SYNC)
     )
+    for finding in account.findings:
+        explained += (cost := finding.seconds_per_step or 0) * (finding.cause != "input")
+        # Without its syncs, the host could hide only as much as it waits in them.
+        could_hide = (in_model + outside) * window.usual_seconds > cost / 3
+        if sync and could_hide and finding.kind == "bottleneck" and finding.cause in ("input", "host"):
+            finding.evidence.insert(
+                0, f"queued kernels cannot hide that, as the host waits for them in {sync}"
+            )
     paced = (ledger.notes.host_paced_seconds - explained) / window.usual_seconds - in_model - outside
     own_python = wording.share_seen(ledger, OTHER)
     if in_model >= 2 * noise.LEAST_SHARE:

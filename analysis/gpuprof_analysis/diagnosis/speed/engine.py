@@ -75,7 +75,7 @@ def _merge(part: Account, account: Account) -> None:
     account.pause_shares |= part.pause_shares
     account.newly_late |= part.newly_late
     account.has_unpriced_work |= part.has_unpriced_work
-    account.doubted = part.doubted
+    account.doubted, account.suspected = part.doubted or account.doubted, part.suspected or account.suspected
     account.needs_capture |= part.needs_capture
     account.mean_step_seconds = part.mean_step_seconds or account.mean_step_seconds
 

@@ -46,9 +46,10 @@ def _find_uneven_work(window: Window, better: Floats, gain: Floats, account: Acc
     finding = _name(window, last, FORWARD, cost, "the ranks' batches are uneven")
     ratio = float(np.median(window.work.max(0) / np.maximum(window.work.mean(0), 1)))
     finding.reason = "more_work"
+    routed = wording.routed_too(window.ledger(0))
     finding.evidence = [
-        f"a step's largest batch is {ratio:.2g} times the mean, and time follows size",
-        "give the ranks batches of similar size in each step, as by sorting or packing samples",
+        f"a step's largest batch{routed} is {ratio:.2g} times the mean, and time follows size",
+        wording.how_to_even_out(window.ledger(0).notes),
     ]
     is_brief = len(gain) < noise.FEWEST_STEPS and not window.noise.one_look
     if is_brief or not window.noise.is_real(gain, window.step_seconds):

@@ -21,6 +21,8 @@ from gpuprof_protos.text.units import format_seconds
 _COMPUTE = [FORWARD, BACKWARD, OPTIMIZER]
 # A past in which the rank waited for more than this share of its cost had some other trouble.
 _MOST_HIDDEN_WAITING = 1 / 3
+# Twice in one function can be chance.
+_FEWEST_SAMPLES = 2.5
 
 
 def find_stragglers(window: Window, peers: Ints, account: Account) -> None:
@@ -141,13 +143,18 @@ class _Straggler:
         if ledger.on_gpu and host_gc[0] - host_gc[1] > self._cost / 2:
             phase = GC
         name, cost = wording.phase_name(phase, ledger), wording.a_step(self._cost, window.step_seconds)
-        summary = f"{wording.ranks_are(self._ranks)} slow in {name}, which costs {cost}"
+        how = "short of CPUs" if lacks_cpu else f"slow in {name}"
+        summary = f"{wording.ranks_are(self._ranks)} {how}, which costs {cost}"
         finding = wording.new_finding("straggler", self._ranks, phase, summary, self._cost)
         finding.healthy_peer = int(window.table.ranks[self._others[0]])
         times = window.times.mean(1)
         finding.evidence = [
             self._line(name, host_gc if phase != self._phase else self._compare(times[:, phase]))
         ]
+        for other in _COMPUTE if phase in _COMPUTE else ():
+            seconds = self._compare(times[:, other])
+            if other != phase and seconds[0] - seconds[1] > self._cost / 4:
+                finding.evidence.append(self._line(wording.phase_name(other, ledger), seconds))
         if not window.table.hides_waits:
             finding.evidence.append(self._line(wording.PHASE_NAMES[WAIT], self._compare(times[:, WAIT])))
         if lacks_cpu:
@@ -177,7 +184,10 @@ class _Straggler:
             return
         if has_more_work:
             finding.reason = "more_work"
-            finding.evidence.append(f"its batches are {theirs / usual:.2g} times as large, so even them out")
+            gain = format_seconds(self._cost * len(self._others) / (len(self._others) + len(self._rows)))
+            routed = wording.routed_too(window.ledger(self._rows[0]))
+            larger = f"its batches{routed} are {theirs / usual:.2g} times as large"
+            finding.evidence.append(f"{larger}; evening them out would gain {gain}")
         elif theirs and usual:
             finding.reason = "slower_machine"
             finding.evidence.append(wording.CHECK_THE_MACHINE)
@@ -192,9 +202,14 @@ class _Straggler:
                 {line: seconds / (ledger.notes.sampled_seconds or 1) for line, seconds in lines.items()}
             )
 
-        # Samples reach back to before a fault that has just begun.
+        theirs, usual = shares(self._rows[0]), shares(self._others[0])
         least = self._cost / self._window.usual_seconds / 4
-        wording.point_at(finding, shares(self._rows[0]) - shares(self._others[0]), least)
+        # Samples reach back to before a new fault. That dilutes its share of all, but not of a phase that was
+        # nearly empty then.
+        if self._cost > self._compare(self._window.times[..., phase].mean(1))[0] / 2 > 0:
+            few = _FEWEST_SAMPLES / max(self._window.ledger(self._rows[0]).notes.samples, 1)
+            least = min(least, max(few, sum(theirs.values()) / 2))
+        wording.point_at(finding, theirs - usual, least)
 
     def _compare(self, by_rank: Floats) -> tuple[float, float]:
         return float(np.median(by_rank[self._rows])), float(np.median(by_rank[self._others]))
@@ -218,7 +233,10 @@ def find_heavy_stage(window: Window, account: Account) -> None:
         ..., _COMPUTE
     ].mean(0)
     gain, bubble = window.gain(better), wording.percent(pipeline.bubble_share)
-    is_worth_it = window.noise.is_real(gain, window.step_seconds, allowance=window.doubt)
+    # Balancing gains only a part of a stage's excess, so only that part of the doubt about it counts.
+    excess = float(totals[heavy] - np.delete(totals, heavy).mean())
+    doubt = window.doubt * float(gain.mean()) / max(excess, float(gain.mean()), 1e-9)
+    is_worth_it = window.noise.is_real(gain, window.step_seconds, allowance=doubt)
     cost, ranks = float(window.noise.level(gain)), window.table.ranks[members[heavy]].tolist()
     balancing = f"balancing the stages would gain {wording.a_step(cost, window.step_seconds)}"
     if slower := _find_slower_twin(window, members, heavy, account):

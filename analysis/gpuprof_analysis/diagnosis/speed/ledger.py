@@ -70,6 +70,8 @@ class Account:
     """The ranks' batches are uneven, at a cost that is not yet known."""
     doubted: SpeedFinding | None = None
     """A finding that the noise leaves in doubt, and that a rise in step time would bear out."""
+    suspected: SpeedFinding | None = None
+    """In a recording without findings, a large loss that more steps would confirm or clear."""
     needs_capture: bool = False
     """A capture would show what is unseen, and waiting would not."""
     remarks: list[str] = field(default_factory=list)

@@ -11,6 +11,8 @@ LEAST_SHARE = 0.05
 """Of a step. A smaller gain is seldom worth a change to a running job."""
 # Steps this short are mostly the interpreter's, and differ by as much with the state of the caches.
 _LEAST_SECONDS = 0.001
+SCHEDULER_SECONDS = 0.008
+"""How long a thread can wait for a shared core."""
 # A live job is looked at hundreds of times a day, and a false alarm costs more than a late one.
 _CHANCE_OF_FALSE_ALARM, _CHANCE_IN_ONE_LOOK = 0.001, 0.01
 # It takes about four delays to get past this, so hiccups seldom keep a job from being called healthy.
@@ -53,10 +55,16 @@ class Noise:
         """
         if not (is_large := costs_enough(self.level(series) - allowance, step_seconds)).any():
             return is_large
-        error, recurs = np.maximum(standard_error(series), standard_error(_block_means(series))), np.True_
+        if self.one_look and self.is_lenient:  # A few steps say little of the noise, so size alone counts.
+            return costs_enough((self.level(series) - allowance) / 2, step_seconds)
+        error, recurs = standard_error(series), np.True_
+        if not self.is_lenient:  # A suspicion need not be shown to last.
+            error = np.maximum(error, standard_error(_block_means(series)))
         if self.one_look and series.ndim > 1:
             # A rank that is late only now and then is uneven, so the others say what the noise is.
             error = np.sqrt(np.maximum((error**2).sum() - error**2, 0) / max(len(series) - 1, 1))
+            # So do the steps in which it was early, which matters where the only other rank is the base.
+            error = np.maximum(error, np.sqrt(2 * (np.minimum(series, 0) ** 2).mean(-1) / series.shape[-1]))
             recurs = costs_enough(series - allowance, step_seconds).sum(-1) >= min(2, series.shape[-1])
         chance = _CHANCE_IN_ONE_LOOK if self.one_look else _CHANCE_OF_FALSE_ALARM
         chance = _CHANCE_OF_FALSE_DOUBT if self.is_lenient else chance

@@ -10,7 +10,7 @@ from gpuprof_analysis.diagnosis.speed import estimates, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ledger
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import SLOW_FACTOR, Pause
-from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, INPUT, OTHER, WAIT
+from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, WAIT
 from gpuprof_protos.grouping import flat
 from gpuprof_protos.text.frames import Location
 
@@ -105,7 +105,10 @@ def _usual_near(table: Table, run: list[int], is_slow: Flags) -> Floats:
 
 
 def _stands_out(table: Table, run: list[int], usual: Floats) -> bool:
-    return bool((table.times[:, run].sum(-1) > SLOW_FACTOR * usual.sum(-1, keepdims=True)).any())
+    """Whether it doubles these usual steps. Half of that will do where the model's own pace plays no part."""
+    excess, step = table.times[:, run] - usual[:, None], usual.sum(-1, keepdims=True)
+    lost = np.maximum(excess.sum(-1), 2 * excess[..., [INPUT, GC]].sum(-1))
+    return bool((lost > (SLOW_FACTOR - 1) * step).any())
 
 
 def _by_cause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
@@ -126,6 +129,8 @@ def _by_cause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
 
 def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags, is_sure: Flags) -> Iterator[Loss]:
     excess = (table.times[:, run] - usual[:, None]).sum(1)
+    # The model may have been quicker here than in the steps nearby, but that takes nothing off a delay.
+    excess[:, FORWARD] -= np.minimum(excess[:, FORWARD] + excess[:, BACKWARD], 0)
     own = excess * table.visible
     lost, by_rank, step = float(excess.sum(1).max()), own.sum(1), int(table.steps[run[0]])
     pause = Pause(min(int(table.pauses[:, run].max()), max(Pause)))

@@ -12,7 +12,7 @@ from gpuprof_analysis.diagnosis.speed.ledger import Ints, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
-from gpuprof_protos.formats.vitals import WAIT
+from gpuprof_protos.formats.vitals import GC, INPUT, WAIT
 from gpuprof_protos.grouping import flat, group_by
 from gpuprof_protos.text.frames import Location
 from gpuprof_protos.text.ranks import name_ranks
@@ -105,6 +105,8 @@ def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: flo
         finding.evidence.append(
             f"waiting in them takes {wording.percent(waited / step_seconds)} of the time of {others}"
         )
+    if phase == GC and not finding.location:
+        finding.evidence.append(wording.FREEZE_THE_HEAP)
     if phase == COMPILE:
         wording.add_recompilation(finding, table.ledgers)
     return finding
@@ -152,5 +154,8 @@ def _evidence(losses: Sequence[Loss], table: Table, *, name_each: bool) -> Itera
     yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
     if 0 < len(sure := [loss.step for loss in losses if loss.is_sure]) < len(losses):
         yield f"that cause was seen in {len(sure)} of them, last in step {sure[-1]}; the rest are as long"
+    gaps = {later.step - earlier.step for earlier, later in itertools.pairwise(losses[-_MOST_NAMED:])}
+    if len(gaps) == 1 and len(losses) >= TIMES_FOR_A_RATE and losses[0].phase == INPUT and not losses[0].rows:
+        yield f"they come every {min(gaps)} steps; if that is an epoch, try persistent_workers=True"
     if losses[-1].built_up:
         yield "that time is lost bit by bit in the steps before, and the others wait in these"

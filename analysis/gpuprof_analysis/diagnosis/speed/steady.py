@@ -21,6 +21,9 @@ def account_for(window: Window) -> tuple[Window, Account]:
     that the shorter one has found.
     """
     account = _find_causes(window)
+    if window.noise.one_look and not account.findings:
+        again = window.latest(len(window.steps), noise.Noise(one_look=True, is_lenient=True))
+        account.suspected = next(iter(_find_causes(again).findings), None)
     if window.noise.one_look or not (_is_uneven(window) or _hides_a_loss(window)):
         return window, account
     wide, wider = _look_back(window, window.noise)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpuprof_analysis.diagnosis.speed import work_fit
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Flags, Floats, Ints, Ledger
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline
 from gpuprof_protos.formats.ledger import COMPILE
@@ -63,10 +64,10 @@ class Table:
                 work, times = self.work[peers].astype(float), self.times[peers]
                 computing = times[..., FORWARD] + times[..., BACKWARD]
                 # A frozen model outside DDP runs in `other`. Only batches that vary tell it from slow Python.
-                if _is_varied(_from_own_mean(work, known), work, known):
+                if work_fit.is_varied(work, known):
                     # One long upload would outweigh all the other steps.
                     computing += np.minimum(times[..., OTHER], self.usual_wall[peers, None])
-                explained[peers] = _explained_by(work, computing, known)
+                explained[peers] = work_fit.explained_by(work, computing, known)
         return explained
 
     def sampled(self, at: Ints) -> Flags:
@@ -78,44 +79,3 @@ class Table:
     def step_times(self, own: Floats) -> Floats:
         """How long each step takes if the ranks work for these times, and otherwise only wait."""
         return self.pipeline.step_times(own) if self.pipeline else np.asarray(own.sum(-1).max(0))
-
-
-def _explained_by(work: Floats, seconds: Floats, known: Flags) -> Floats:
-    """Fit time to work, or to its square if that halves the error, as with attention over long samples."""
-    straight, squared = (
-        _seconds_per_unit(each, seconds, known) * (each - each[known].mean()) * known
-        for each in (work, work**2)
-    )
-
-    def error(explained: Floats) -> float:
-        return float(np.ma.masked_array(seconds - explained, ~known).var(1).sum())
-
-    return np.asarray(squared if error(squared) < error(straight) / 2 else straight)
-
-
-def _seconds_per_unit(work: Floats, seconds: Floats, known: Flags) -> float:
-    """The slope of time against work.
-
-    It is fitted within each rank, where the machine is the same, and if possible against the other ranks in
-    each step, since a whole job can drift. If no rank's work varies it is fitted between ranks, but is at
-    most what would make time proportional to work.
-    """
-    counts = known.sum(1)
-    mean_work, mean_seconds = ((each * known).sum(1, dtype=float) / counts for each in (work, seconds))
-    spread = _from_own_mean(work, known)
-    beside_others = (spread - spread.sum(0) / np.maximum(known.sum(0), 1)) * known
-    for varied in (beside_others, spread):
-        if _is_varied(varied, work, known):
-            return max(0.0, float((varied * (seconds - mean_seconds[:, None])).sum() / (varied**2).sum()))
-    if (variance := mean_work.var()) == 0:
-        return 0.0
-    slope = ((mean_work - mean_work.mean()) * mean_seconds).mean() / variance
-    return float(np.clip(slope, 0, (mean_seconds / mean_work).min()))
-
-
-def _from_own_mean(work: Floats, known: Flags) -> Floats:
-    return np.asarray((work - (work * known).sum(1, keepdims=True) / known.sum(1, keepdims=True)) * known)
-
-
-def _is_varied(spread: Floats, work: Floats, known: Flags) -> bool:
-    return bool((spread**2).sum() > known.sum() * (0.01 * work[known].mean()) ** 2)

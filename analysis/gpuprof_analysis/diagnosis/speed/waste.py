@@ -14,7 +14,7 @@ from gpuprof_protos.text.units import format_seconds
 
 _ADVICE = {
     INPUT: "give the DataLoader more workers, or prepare the data ahead",
-    GC: "call gc.freeze() after set-up, or turn the collector off and collect every few hundred steps",
+    GC: wording.FREEZE_THE_HEAP,
     OTHER: "do that work less often, or on another thread",
 }
 _COLLECT_LESS = "call gc.collect() only every few hundred steps"
@@ -68,7 +68,9 @@ def find_waste(window: Window, account: Account) -> None:
                 account.unseen.append("steps have just become slower; try again shortly")
                 continue
             better = _without_own_python(window, seconds)
-        if window.noise.is_real(gain := window.gain(better), window.step_seconds, allowance=window.doubt):
+        # A lack of CPUs stretches all phases alike, and only by chance adds a whole wait to a short one.
+        doubt = min(window.doubt, noise.SCHEDULER_SECONDS)
+        if window.noise.is_real(gain := window.gain(better), window.step_seconds, allowance=doubt):
             account.findings.append(_explain(window, phase, float(window.noise.level(gain)), lines, sampled))
             window.own = better
     least_wait = float(window.noise.level(window.times[..., WAIT].min(0)))

@@ -33,6 +33,7 @@ CAUSES = {
 # Guesses, which go once the health of a GPU gives the answer.
 CHECK_THE_MACHINE = "the sizes of its batches do not explain that, so check its GPU and its host"
 WORK_OR_MACHINE = "its batches were not seen, so this may be more work or a slower machine"
+FREEZE_THE_HEAP = "call gc.freeze() after set-up, or turn the collector off and collect now and then"
 
 
 def new_finding(kind: str, ranks: Iterable[int], phase: int, summary: str, cost: float) -> SpeedFinding:
@@ -58,6 +59,15 @@ def a_step(cost: float, step_seconds: float) -> str:
 
 def ranks_are(ranks: list[int]) -> str:
     return f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
+
+
+def routed_too(ledger: Ledger) -> str:
+    return ", with the tokens that all-to-alls bring," * ledger.notes.is_routed
+
+
+def how_to_even_out(notes: Notes) -> str:
+    way = "balancing the router" if notes.is_routed else "sorting or packing samples"
+    return f"give the ranks batches of similar size in each step, as by {way}"
 
 
 def hidden_by_crowding(delay: float) -> str:
@@ -117,13 +127,13 @@ def point_at(finding: SpeedFinding, lines: Counter[Location | None], least_secon
 
 def add_recompilation(finding: SpeedFinding, ledgers: Iterable[Ledger]) -> None:
     """Say which function is compiled again, and why."""
-    seen = [(ledger.notes.recompilation, ledger.rank) for ledger in ledgers if ledger.notes.recompilation]
+    seen = [(each.notes.recompilation, each.rank, each.notes) for each in ledgers if each.notes.recompilation]
     if seen:
-        latest, rank = max(seen, key=lambda each: each[0].count)
-        finding.location = finding.location or innermost_own([latest.location])
-        function = latest.location.partition(" (")[0]
-        finding.evidence.append(
-            f"rank {rank} has compiled again {latest.count} times, most recently {function}"
-        )
+        latest, rank, notes = max(seen, key=lambda each: each[0].count)
+        # One of torch's own modules has only a wrapper's name, so the line that calls it says more.
+        function, calls = innermost_own([latest.location]), by_function(lines_in(notes, {COMPILE}))
+        finding.location = finding.location or function or (calls[0][0] if calls else None)
+        which = f", most recently {function.function}" if function else ""
+        finding.evidence.append(f"rank {rank} has compiled again {latest.count} times{which}")
         unknown = "this torch does not keep the guard that failed; TORCH_LOGS=recompiles prints it"
         finding.evidence.append(f"the guard that failed: {latest.guard}" if latest.guard else unknown)

@@ -45,18 +45,22 @@ def analyse_host(trace: Trace, launches: Launches) -> Host:
     main_rows = _training_threads(trace)
     for (layer, row), table in trace.threads.items():
         tally.add_thread(table, row, is_python=layer is Layer.PYTHON, is_main=row in main_rows)
+    awaited = tally.take_awaited()
     marked: dict[Role, Intervals] = defaultdict(lambda: NEVER)
     while tally.marked:
         role, parts = tally.marked.popitem()
         marked[role] = Intervals.union(parts)
         del parts
+    # An autograd function that makes a collective waits for it in its own time.
+    marked[Role.COMPUTES] -= marked[Role.CALLS_PEERS] & marked[Role.COLLECTIVE]
     sync = trace.calls.covered(trace.having(trace.calls, Role.SYNC))
+    optimizer = marked[Role.OPTIMIZER]  # One that is given a closure runs the whole model first.
     by_priority = {
         "gc": marked[Role.GC],
         "input": marked[Role.INPUT],
         "sync": sync,
-        "communication": marked[Role.COLLECTIVE] - marked[Role.COMPUTES] - marked[Role.COPY],
-        "optimizer": marked[Role.OPTIMIZER],
+        "communication": awaited - marked[Role.COMPUTES] - marked[Role.COPY],
+        "optimizer": _after(marked[Role.BACKWARD].ends, optimizer.starts, optimizer.ends),
         "backward": marked[Role.BACKWARD],
         "forward": marked[Role.FORWARD],
         "operators": marked[Role.OPERATOR],
@@ -79,6 +83,12 @@ def analyse_host(trace: Trace, launches: Launches) -> Host:
         phases=phases,
         extent=(min(tally.edges), max(tally.edges)) if tally.edges else None,
     )
+
+
+def _after(moments: Ints, starts: Ints, ends: Ints) -> Intervals:
+    """Returns the part of each interval that follows the last of these moments in it."""
+    latest = np.append(-(2**62), moments)[np.searchsorted(moments, ends, side="right")]
+    return Intervals.covering(np.maximum(starts, latest), ends)
 
 
 def _clipped_lengths(starts: Ints, ends: Ints, first: int, last: int) -> Ints:
@@ -107,6 +117,9 @@ class _Tally:
     def __init__(self, trace: Trace, launches: Launches) -> None:
         self.marked: dict[Role, list[Intervals]] = defaultdict(list)
         self.edges: list[int] = []
+        self._collectives: list[Intervals] = []
+        self._exchanges: list[tuple[Ints, Ints]] = []
+        self._computed_by_loop: list[Intervals] = []
         self._trace, self._launches = trace, launches
         self._counts, self._total, self._own, self._gpu = np.zeros((4, len(trace.names)))
 
@@ -121,6 +134,11 @@ class _Tally:
             present = int(np.bitwise_or.reduce(trace.roles[block.sites]))
             for role in (role for role in roles if present & role.value):
                 self.marked[role].append(block.covered(trace.having(block, role)))
+            if present & Role.COLLECTIVE.value and is_main:
+                chosen = trace.having(block, Role.COLLECTIVE)
+                self._exchanges.append((block.starts[chosen], block.ends[chosen]))
+            elif present & Role.COLLECTIVE.value:
+                self._collectives.append(self.marked[Role.COLLECTIVE][-1])
             if is_main and not is_python:
                 self._mark_ranges(block)
         if not is_python:
@@ -137,6 +155,22 @@ class _Tally:
                     self.marked[role].append(
                         Intervals.covering(segments.starts[chosen], segments.ends[chosen])
                     )
+                self._computed_by_loop += self.marked[Role.COMPUTES][-1:] * is_main
+                after = 1 + np.flatnonzero(trace.roles[sites[:-1]] & Role.CALLS_PEERS.value)
+                after = after[segments.starts[after] == segments.ends[after - 1]]
+                self.marked[Role.CALLS_PEERS].append(
+                    Intervals.covering(segments.starts[after], segments.ends[after])
+                )
+
+    def take_awaited(self) -> Intervals:
+        """Returns when the loop can have waited for gloo.
+
+        A send or receive is on the loop's own thread, from its start to the end of the wait for it. The loop
+        can go on meanwhile, and so it waited only after its last operator.
+        """
+        parts, self._computed_by_loop = self._computed_by_loop, []
+        computed = Intervals.union(parts * bool(self._exchanges)).ends
+        return Intervals.union([*self._collectives, *(_after(computed, *each) for each in self._exchanges)])
 
     def named(self, role: Role | None) -> list[Operator]:
         """Returns the totals by name of the events with a role, or without one, of Python's functions."""

@@ -46,6 +46,7 @@ class Role(enum.IntFlag):
     COMPILE = enum.auto()
     PRODUCT = enum.auto()
     """A matrix product, a convolution or an attention."""
+    CALLS_PEERS = enum.auto()
     OLD_LAYOUT = enum.auto()
     """An operator from a profiler that kept stacks and allocations in ways that are not read."""
 
@@ -142,6 +143,8 @@ def _operator_role(name: str) -> Role:
     role = Role.BACKWARD if _AUTOGRAD_NODE.match(name) else Role.NONE
     if name == "aten::copy_":
         return role | Role.COPY
+    if name.startswith("c10d::"):
+        return Role.CALLS_PEERS
     if name.endswith(_COMPILING):
         role |= Role.COMPILE
     elif class_of_operator(name) in PRODUCTS:

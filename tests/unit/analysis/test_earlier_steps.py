@@ -1,0 +1,57 @@
+"""A capture's findings beside the steps that its ranks measured before it."""
+
+import base64
+import json
+import random
+
+import pytest
+
+from gpuprof_analysis.diagnosis.report import build_report
+from gpuprof_protos.formats.ledger import TRACE_KEY
+from tests.support.simulated_job import Job
+
+
+def earlier(work, slowness=(1, 1)):
+    """Each of two ranks' entries, where time follows `work(rank, step)`."""
+    entries = [[], []]
+    for step in range(11, 59):
+        seconds = [work(rank, step) * slowness[rank] / 2000 for rank in range(2)]
+        for rank, own in enumerate(seconds):
+            entries[rank].append([step, work(rank, step), 1, 0, 0, [0, own, 0, max(seconds) - own, 0, 0, 0]])
+    return entries
+
+
+def findings(tmp_path, entries, slowdown):
+    job = Job(ranks=2, slowdown=slowdown)
+    traces = job.traces()
+    for trace, own in zip(traces, entries, strict=True):
+        trace[TRACE_KEY] = base64.b64encode(json.dumps({"earlier": own, "version": 1}).encode()).decode()
+    found = build_report(job.summaries(tmp_path, traces)).findings
+    return [(each.kind, each.ranks, each.reason) for each in found]
+
+
+def any_length(rank, step):
+    return random.Random(f"{rank} {step}").choice([50, 100, 200])
+
+
+def test_larger_batches_are_told_from_a_slower_machine(tmp_path):
+    larger, slower = earlier(lambda rank, _: 100 + 50 * rank), earlier(lambda *_: 100, (1, 1.5))
+
+    assert findings(tmp_path, larger, {1: 1.5}) == [("straggler", [1], "more_work")]
+    assert findings(tmp_path, slower, {1: 1.5}) == [("straggler", [1], "slower_machine")]
+
+
+@pytest.mark.parametrize("slowdown", [{}, {1: 1.5}])
+def test_uneven_batches_are_named_however_they_fell_in_the_window(tmp_path, slowdown):
+    assert findings(tmp_path, earlier(any_length), slowdown) == [("imbalance", [], "more_work")]
+
+
+def test_they_do_not_excuse_a_rank_that_is_far_later_than_they_could_make_it(tmp_path):
+    assert findings(tmp_path, earlier(any_length), {1: 4})[0] == ("straggler", [1], None)
+
+
+@pytest.mark.parametrize(
+    "entry", [[10**30, 1, 1, 0, 0, [1] * 7], [1, 1e308, 1, 0, 0, [1] * 7], [1, 1, 1, 0, 0, [1, -1]], "text"]
+)
+def test_damaged_entries_lose_only_the_reason(tmp_path, entry):
+    assert findings(tmp_path, [[entry] * 20] * 2, {1: 1.5}) == [("straggler", [1], None)]
