@@ -117,8 +117,8 @@ def survives():
 def wait_for_a_heartbeat():
     from gpuprof_agent.telemetry import latest_notes
 
-    before = latest_notes.notes
-    while latest_notes.notes is before:
+    before = latest_notes.draft
+    while latest_notes.draft is before:
         time.sleep(0.01)
 
 

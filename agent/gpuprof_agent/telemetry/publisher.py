@@ -132,5 +132,5 @@ class Publisher:
             except Exception as error:
                 failure.lose_signal(name, error)
                 return self._gather(check_each=check_each)  # Without what it had half written.
-        self.latest, latest_notes.notes, latest_notes.entries = draft, draft.notes, draft.entries
+        self.latest = latest_notes.draft = draft
         return draft

@@ -1,6 +1,6 @@
-"""Tell more work from a slower machine in a capture, by the steps that its ranks measured before it.
+"""Set a capture's findings beside the steps that its ranks measured before it.
 
-A trace does not say how large a step's batches were, and a few steps would be too few to fit time to them.
+A trace has few steps, and does not say how large their batches were.
 """
 
 from dataclasses import replace
@@ -24,8 +24,10 @@ _MACHINE_ADVICE = "Check this rank's GPU and its host, for throttling or a busy 
 
 class EarlierSteps:
     def __init__(self, recording: Recording, members: list[int]) -> None:
-        self._findings = _earlier_findings(recording, members) if len(members) > 1 else []
-        self._uneven = next((each for each in self._findings if each.rotating and each.reason), None)
+        self._findings = _earlier_findings(recording, members)
+        self._uneven = next(
+            (each for each in self._findings if each.rotating and each.reason == "more_work"), None
+        )
         notes = recording.summaries[members[0]].notes or Notes()
         self._work_advice = f"{how_to_even_out(notes).capitalize()}."
 
@@ -47,9 +49,13 @@ class EarlierSteps:
         is_luck = (found.seconds_per_step or 0) < _MOST_BAD_LUCK * (self._uneven.seconds_per_step or 0)
         return found.rotating or (is_luck and self._about(found) is None)
 
+    def confirm(self, found: SpeedFinding) -> bool:
+        """Whether they have a finding that the trace has too few steps to be sure of."""
+        return any((each.ranks, each.cause) == (found.ranks, found.cause) for each in self._findings)
+
     def with_its_reason(self, finding: Finding) -> Finding:
         same = self._about(finding)
-        if finding.reason or not (same and same.reason):
+        if finding.reason or same is None or same.reason not in ("more_work", "slower_machine"):
             return finding
         if finding.cause != "compute" and (finding.cause, same.reason) != ("unknown", "more_work"):
             return finding
@@ -75,7 +81,8 @@ def _earlier_findings(recording: Recording, members: list[int]) -> list[SpeedFin
         steps, work, passes, pauses, _, phases = map(np.array, zip(*rows, strict=True))
         times = np.pad(phases, ((0, 0), (0, 1)))
         ledgers.append(Ledger(recording.rank(member), steps, times, work, passes, (pauses > 0).astype(int)))
-        ledgers[-1].notes.is_routed = notes.is_routed
+        ledgers[-1].model, ledgers[-1].notes = notes.model, notes
+        ledgers[-1].marks_forward = not notes.model.endswith("/")
     return account_for(ledgers, coupled=True).findings
 
 

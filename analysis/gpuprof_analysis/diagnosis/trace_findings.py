@@ -31,6 +31,8 @@ def findings_of(recording: Recording) -> tuple[list[Finding], str | None]:
     for members in groups_of(recording):
         account = account_for(ledgers_of(recording, members), coupled=True, one_look=True)
         earlier = EarlierSteps(recording, members)
+        if account.suspected and earlier.confirm(account.suspected):
+            account.findings.append(account.suspected)
         for each in itertools.filterfalse(earlier.explain, account.findings):
             found += map(earlier.with_its_reason, _as_reported(recording, members, each))
         found += earlier.uneven_batches()

@@ -1,12 +1,15 @@
 """A report in a few lines, for the end of a capture. It loads none of the readers."""
 
+import statistics
 from collections import defaultdict
 
 from gpuprof_analysis.diagnosis.overview import median_step_us
 from gpuprof_analysis.diagnosis.report import Report
+from gpuprof_analysis.model.rank_summary import RankSummary
 from gpuprof_analysis.wording import counted, microseconds, percent
 
 _MOST_FINDINGS = 3
+_UNEVEN = 1.25
 
 
 def brief_lines(report: Report) -> list[str]:
@@ -37,4 +40,13 @@ def headline(report: Report) -> str | None:
     parts = [f"{percent(share, 1)} {part}" for part, share in means.items() if share >= 0.005]
     bases = sorted({times.basis.upper() for summary in timed if (times := summary.figures.breakdown)})
     what = "A step takes" if all(summary.figures.profiler_steps for summary in timed) else "The profile spans"
-    return f"{what} {microseconds(median_step_us(timed))}. {' or '.join(bases)} time: {', '.join(parts)}"
+    return f"{what} {_pace(timed)}. {' or '.join(bases)} time: {', '.join(parts)}"
+
+
+def _pace(summaries: list[RankSummary]) -> str:
+    """The shares beside it are of the mean step, so that is given too where slow steps lift it."""
+    median = median_step_us(summaries) or 0
+    later = [step.duration_us for summary in summaries for step in summary.figures.steps[1:]]
+    if len(later) > len(summaries) and (mean := statistics.fmean(later)) > _UNEVEN * median:
+        return f"{microseconds(median)}, or {microseconds(mean)} on average"
+    return microseconds(median)

@@ -27,7 +27,7 @@ from gpuprof_protos.grouping import group_by
 from gpuprof_protos.text.ranks import format_ranks, name_ranks
 from gpuprof_protos.v1.node_pb2 import RankVitals
 
-_MOST_SUSPECTS_CAPTURED, _MOST_RANKS_IN_TURN = 3, 8
+_MOST_SUSPECTS_CAPTURED, _MOST_RANKS_CAPTURED = 3, 8
 # A longer window would mostly end at its limit of stall or of memory.
 _MOST_STEPS_CAPTURED, _GAPS_ASKED = 100, 3
 
@@ -161,7 +161,8 @@ def _plan_for(finding: LiveFinding, ranks: Sequence[RankState]) -> CapturePlan |
     if finding.kind == "hang" or steps > _MOST_STEPS_CAPTURED:
         return None
     plan = CapturePlan(ranks_to_capture(finding), steps, "light" if ranks[0].on_gpu else None)
-    if finding.rotating and len(ranks) <= _MOST_RANKS_IN_TURN:  # Any of them may be the next.
+    # Any rank's turn may be the next, and a stage can be judged only within its whole pipeline.
+    if (finding.rotating or finding.reason == "pipeline_stage") and len(ranks) <= _MOST_RANKS_CAPTURED:
         plan.ranks = [rank.rank for rank in ranks]
     if finding.phase in ("other", "gc"):
         plan.option = "stacks"

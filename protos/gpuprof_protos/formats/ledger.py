@@ -94,5 +94,7 @@ class Notes:
     milestones: Milestones = field(default_factory=dict)
     """The latest, and those on either side of slow steps."""
     earlier: list[Entry] = field(default_factory=list)
-    """Only in a trace: the last steps whose work was measured before its window."""
+    """Only in a trace: the last steps that were measured before its window."""
+    model: str = ""
+    """Only in a trace: the `work` of the rank's vitals, which is the same on its peers."""
     version: int = VERSION

@@ -21,11 +21,12 @@ def earlier(work, slowness=(1, 1)):
     return entries
 
 
-def findings(tmp_path, entries, slowdown):
-    job = Job(ranks=2, slowdown=slowdown)
+def findings(tmp_path, entries, slowdown, models=("1/2", "1/2"), **more):
+    job = Job(ranks=2, slowdown=slowdown, **more)
     traces = job.traces()
-    for trace, own in zip(traces, entries, strict=True):
-        trace[TRACE_KEY] = base64.b64encode(json.dumps({"earlier": own, "version": 1}).encode()).decode()
+    for trace, own, model in zip(traces, entries, models, strict=True):
+        notes = {"earlier": own, "model": model, "version": 1}
+        trace[TRACE_KEY] = base64.b64encode(json.dumps(notes).encode()).decode()
     found = build_report(job.summaries(tmp_path, traces)).findings
     return [(each.kind, each.ranks, each.reason) for each in found]
 
@@ -39,6 +40,20 @@ def test_larger_batches_are_told_from_a_slower_machine(tmp_path):
 
     assert findings(tmp_path, larger, {1: 1.5}) == [("straggler", [1], "more_work")]
     assert findings(tmp_path, slower, {1: 1.5}) == [("straggler", [1], "slower_machine")]
+
+
+def test_a_rank_with_another_model_is_not_called_a_slower_machine(tmp_path):
+    slower = earlier(lambda *_: 100, (1, 1.5))
+
+    assert findings(tmp_path, slower, {1: 1.5}, ("1/", "2/")) == [("straggler", [1], None)]
+
+
+@pytest.mark.parametrize(("before", "found"), [(0.02, [("input_bound", [0, 1], None)]), (0, [])])
+def test_they_confirm_slow_input_that_comes_in_too_few_of_a_traces_steps(tmp_path, before, found):
+    entries = [[step, 0, 1, 0, 0, [before, 0.05, 0, 0, 0, 0, 0]] for step in range(11, 59)]
+    delays = {(rank, step): 40_000 for rank in range(2) for step in (2, 5)}
+
+    assert findings(tmp_path, [entries] * 2, {}, input_us=delays) == found
 
 
 @pytest.mark.parametrize("slowdown", [{}, {1: 1.5}])

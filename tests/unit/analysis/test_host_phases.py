@@ -4,6 +4,7 @@ import pytest
 
 from gpuprof_analysis.diagnosis.report import build_report
 from gpuprof_analysis.readers import any_format
+from gpuprof_client.report.brief import headline
 from tests.support.simulated_job import LOADER, complete, write_trace
 
 BACKWARD = "autograd::engine::evaluate_function: MmBackward0"
@@ -94,3 +95,4 @@ def test_a_large_loss_that_a_few_steps_cannot_confirm_is_not_called_no_findings(
 
     assert report.findings == []
     assert report.unseen.startswith("it takes more steps to be sure that getting input takes")
+    assert headline(report).startswith("A step takes 200 ms, or 275 ms on average.")

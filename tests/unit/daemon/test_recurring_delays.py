@@ -208,3 +208,16 @@ def test_the_next_command_can_show_a_slow_step_and_a_regular_one_may_be_an_epoch
 
     assert finding.advice == f"gpuprof-ctl {command}"
     assert f"every {period} steps; if that is an epoch" in finding.evidence[-1]
+
+
+@pytest.mark.parametrize(
+    "delay",
+    [
+        Recurring(1, 0.8896, 2, "gc", spread=0.3, seed=135626),
+        Recurring(1, 0.9366, 2, who=IN_TURN, ranks=3, lasted_seconds=100, spread=0.3, seed=525619),
+        Recurring(0.1, 0.1242, 2, ranks=8, spread=0.3, seed=411180),
+    ],
+    ids=repr,
+)
+def test_the_few_steps_that_a_frequent_delay_doubles_are_part_of_its_cost(delay):
+    assert_explained(delay)

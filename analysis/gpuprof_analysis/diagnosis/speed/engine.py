@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import slow_steps, slowdown, spikes, steady
+from gpuprof_analysis.diagnosis.speed import borderline, slow_steps, slowdown, spikes, steady
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
@@ -113,19 +113,16 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
     first, share = losses[0], a_step(cost, window.step_seconds)
     if first.pause and cost:
         account.pause_shares[first.pause.name.lower()] = cost / window.step_seconds
-    if first.pause or not costs_enough(cost - spikes.doubt_of(losses, window.doubt), window.step_seconds):
+    if first.pause or not cost:
+        return
+    if not first.is_model_work:
+        cost = borderline.whole_cost(losses, cost, window, account.findings)
+    if not costs_enough(cost - spikes.doubt_of(losses, window.doubt), window.step_seconds):
         return
     if first.is_model_work:
         account.remarks.append(f"some steps run the model for longer on every rank, which adds {share}")
         return
-    if all(each.kind == "spike" for each in account.findings):  # Any other has priced the usual steps.
-        cost += spikes.cost_of_lesser_delays(losses, window.table, window.usual)
     spike = spikes.explain(losses, cost, window.table, window.step_seconds)
-    for found in account.findings:
-        if found.kind != "spike" and (found.ranks, found.cause) == (spike.ranks, spike.cause):
-            found.evidence.append(f"for the same cause, rare slow steps lose another {share}")
-            found.seconds_per_step = (found.seconds_per_step or 0) + cost
-            return
     if spike.ranks and account.newly_late:
         return  # These steps may only be the first sign of a steady fault.
     # The ranks watch more closely once they have seen slow steps, so the cause of the next may show.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Ints, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
@@ -23,7 +23,7 @@ TIMES_FOR_A_RATE = 3
 # What has not come again after this many of its longest gaps has stopped.
 _GAPS_TO_FORGET = 3
 # Further back a ledger has dropped the shorter of a cause's slow steps.
-_MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
+MOST_TIMES_FOR_A_RATE = MOST_SLOW // 2
 _MOST_NAMED = 6
 # The scheduler can take one step's share many times over, but seldom does so again and again in one place.
 _LONGEST_HICCUP = 8
@@ -49,22 +49,9 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
 
 def _without_gaps(steps: list[int], table: Table) -> list[int]:
     """The latest of these, since when the ledger has kept them all and not only those that were measured."""
-    steps = steps[-_MOST_TIMES_FOR_A_RATE:]
+    steps = steps[-MOST_TIMES_FOR_A_RATE:]
     first = int(table.shared[np.searchsorted(table.steps, steps)].argmin())
     return steps[first:] if len(steps) - first > TIMES_FOR_A_RATE else steps
-
-
-def cost_of_lesser_delays(losses: Sequence[Loss], table: Table, usual: Ints) -> float:
-    """What the same cause costs in the `usual` steps, where its delay was too short to make a slow one."""
-    losses = losses[-_MOST_TIMES_FOR_A_RATE:]
-    rows, phase = sorted(set(flat(loss.rows for loss in losses))), losses[0].phase
-    if not table.visible[phase] or not len(usual := usual[table.steps[usual] >= losses[0].step]):
-        return 0.0
-    delays = table.times[:, usual, phase] - table.usual[:, phase, None]
-    delays = delays[rows].max(0) if rows else delays.min(0)
-    is_same_cause = delays > min(loss.seconds for loss in losses) / 2
-    usual_share = 1 - len(losses) / max(int(table.steps[-1]) - losses[0].step + 1, len(losses))
-    return float((delays * is_same_cause).mean()) * usual_share
 
 
 def doubt_of(losses: Sequence[Loss], doubt: float) -> float:
@@ -97,6 +84,8 @@ def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: flo
     finding.location = next((loss.location for loss in reversed(losses) if loss.location), None)
     finding.location = finding.location or _function_at_edges(losses, table)
     finding.rotating = len(finding.ranks) > max((len(loss.rows) for loss in sure), default=0)
+    if finding.ranks:
+        finding.healthy_peer = next(iter(np.delete(table.ranks, rows).tolist()), None)
     finding.since_step, finding.slow_steps = losses[0].step, [loss.step for loss in losses]
     finding.evidence = list(_evidence(losses, table, name_each=finding.rotating))
     if finding.ranks and not finding.rotating and not table.hides_waits:
@@ -151,7 +140,10 @@ def _evidence(losses: Sequence[Loss], table: Table, *, name_each: bool) -> Itera
         for loss in losses[-_MOST_NAMED:]
     ]
     each = format_seconds(statistics.fmean(loss.seconds for loss in losses))
-    yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
+    if len(losses) > 1:
+        yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
+    else:
+        yield f"step {named[0]} lost {each}"
     if 0 < len(sure := [loss.step for loss in losses if loss.is_sure]) < len(losses):
         yield f"that cause was seen in {len(sure)} of them, last in step {sure[-1]}; the rest are as long"
     gaps = {later.step - earlier.step for earlier, later in itertools.pairwise(losses[-_MOST_NAMED:])}
