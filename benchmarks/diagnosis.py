@@ -98,6 +98,9 @@ FAMILIES |= {
     "augmented": (3, 0.15, 0.0, [*ON_ONE_RANK, "uneven", "more_work"]),
     "pseudo_labels": (2, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
     "sharded_blocks": (2, 0.25, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
+    "routed": (2, 0.2, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
+    "padded": (3, 0.15, 0.0, [*ON_ONE_RANK, "more_work", "uneven"]),
+    "line_search": (2, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_python"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {
@@ -367,7 +370,8 @@ def _gain_by_turns(run: Run, machine: Machine) -> float:
 
 def _cost_error(run: Run, found: LiveFinding, first_step: int, onset: int) -> float:
     if run.fault == "spike":
-        return found.seconds_per_step / (run.size * FAMILIES[run.family][1]) - 1
+        loaders = 2 if run.family == "two_tasks" else 1  # Each has the download.
+        return found.seconds_per_step / (loaders * run.size * FAMILIES[run.family][1]) - 1
     gain = run.pace(onset + 1, max(run.times)) - run.pace(first_step, onset - 1)
     run.costs.append((round(found.seconds_per_step, 4), round(gain, 4)))
     return found.seconds_per_step / gain - 1

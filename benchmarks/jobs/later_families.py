@@ -1,6 +1,7 @@
 """Families of jobs that were written after the engine, to check it on what it was not built with."""
 
 import math
+import random
 import threading
 
 import torch
@@ -491,3 +492,49 @@ def sharded_blocks():
     for number, block in enumerate(model):
         fully_shard(block, reshard_after_forward=number == 0)
     train(fully_shard(model))
+
+
+def routed():
+    """Sends each rank an equal share of a batch's rows, having first told them how many that is."""
+    shared, expert, loader = DistributedDataParallel(Block(0.7)), Block(0.3), batches()
+
+    def work():
+        rows = shared(next(loader))
+        sent = torch.tensor([len(part) for part in rows.tensor_split(plan.ranks)])
+        dist.all_to_all_single(received := torch.empty_like(sent), sent)
+        splits = received.tolist(), sent.tolist()
+        answers = expert(all_to_all_single(torch.empty(sum(splits[0]), WIDTH), rows, *splits))
+        all_to_all_single(torch.empty_like(rows), answers, *reversed(splits)).sum().backward()
+
+    train(nn.ModuleList([shared, expert]), work)
+
+
+def padded():
+    """Each batch is as long as its longest sample, and so a row shorter in half of a rank's steps."""
+    model, loader = DistributedDataParallel(Block()), batches()
+
+    def work():
+        model(next(loader)[random.randrange(2) :]).sum().backward()
+
+    train(model, work)
+
+
+def line_search():
+    """Its optimizer runs the model twice, in a closure, and agrees with the other ranks on each loss."""
+    model, loader = DistributedDataParallel(Block(0.5)), batches()
+
+    class Searching(torch.optim.SGD):
+        def step(self, closure):
+            for _ in range(2):
+                dist.all_reduce(closure())
+
+    def closure():
+        model.zero_grad()
+        (loss := model(batch).sum()).backward()
+        return loss.detach()
+
+    optimizer = Searching(model.parameters(), lr=0)
+    while True:
+        batch = next(loader)
+        optimizer.step(closure)
+        end_step()
