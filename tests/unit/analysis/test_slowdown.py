@@ -54,3 +54,9 @@ def test_where_long_and_short_steps_alternate_the_rise_is_that_of_their_mean(typ
     rise = rise_in([*STEADY, *[(6, typical)] * 11], means={typical: 0.15})
 
     assert rise.after == pytest.approx(0.15)
+
+
+def test_a_rise_that_is_still_one_span_is_too_new_to_explain():
+    rise = rise_in([*STEADY, (60, 0.15)])
+
+    assert (rise.cost, rise.fills_window) == (pytest.approx(0.045, rel=0.05), False)

@@ -81,7 +81,7 @@ def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool 
     if not noise.costs_enough(rise.cost, rise.after):
         return None
     # What lifted the mean above the typical step before, such as logging, may still do so.
-    lowest = min(map(_mean, recent[1:])) - max(_quantile(before, 0.5, _mean) - rise.before, 0.0)
+    lowest = min(map(_mean, recent[1:] or recent)) - max(_quantile(before, 0.5, _mean) - rise.before, 0.0)
     return rise if has_slow_steps else replace(rise, after=max(rise.after, lowest))
 
 
