@@ -16,6 +16,7 @@ from typing import Any
 
 import grpc
 
+from gpuprof_daemon.rpc.as_user import command_as
 from gpuprof_daemon.rpc.channels import unix_channel
 from gpuprof_daemon.rpc.node_client import GrpcNode
 from gpuprof_protos.errors import UnreachableError, describe
@@ -135,12 +136,6 @@ def copy_stream(source: int, destination: int) -> None:
 def node_of_user(account: pwd.struct_passwd, variables: dict[str, str] | None = None) -> TunnelNode:
     """This node as another user sees it, through a child of that user. Only root can start one."""
     own = {"PATH": os.environ.get("PATH", os.defpath), "HOME": account.pw_dir, "GPUPROF_ENABLE": "0"}
-    return TunnelNode(
-        f"the service of user {account.pw_name}",
-        [sys.executable, "-m", "gpuprof_daemon", "--stdio"],
-        user=account.pw_uid,
-        group=account.pw_gid,
-        extra_groups=os.getgrouplist(account.pw_name, account.pw_gid),
-        env=own | (variables or {}),
-        cwd="/",
-    )
+    service = [sys.executable, "-m", "gpuprof_daemon", "--stdio"]
+    command = command_as(account, service, own | (variables or {}))
+    return TunnelNode(f"the service of user {account.pw_name}", command, env={}, cwd="/")
