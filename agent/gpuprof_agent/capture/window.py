@@ -34,6 +34,7 @@ _ALL_RECORDED = _Ending()
 _CALLED_OFF = _Ending("the capture was called off")
 _MANY_THREADS = _Ending("steps end on more than one thread, and the profiler follows only one")
 _RENUMBERED = _Ending("the job's step number went backwards")
+_INTERRUPTED = _Ending("one of the job's signal handlers raised an exception while a step was ending")
 
 
 @dataclass
@@ -48,8 +49,12 @@ class _Run:
     prepare_seconds: float = 0.0
     stall_seconds: float = 0.0
     started_at_boundary: int | None = None
-    first_step: int | None = None
-    steps_recorded: int = 0
+    has_started: bool = False
+    """The recorder got to the end of `start`, without which its trace is of no use."""
+    marked: list[int] = field(default_factory=list)
+    """The steps that are sure to have their marks."""
+    is_half_done: bool = True
+    """The recorder is at work, and stays so if one of the job's signal handlers raises in the middle."""
     step_seconds: float | None = None
     ending: _Ending | None = None
     """Set once no more steps are wanted."""
@@ -112,7 +117,7 @@ class Window:
         """Start recording now, for a schedule whose first step is the very next one."""
         with self._turn:
             if (run := self._run) and run.started_at_boundary is None and run.claim is self._slot.claim:
-                run.ending = self._start(run)
+                self._move_on(run)
 
     def pause_if_called_off(self) -> None:
         """Pause a cancelled window from any thread, since the next boundary may be an evaluation away."""
@@ -193,13 +198,14 @@ class Window:
         except CannotRecordError as error:
             self._run = None
             self._slot.fail(claim, str(error))
+        run.is_half_done = False
         run.prepare_seconds = self._steps.now() - began
 
     def _advance(self, run: _Run) -> None:
         run.ending = run.ending or self._ending_before_step(run)
         if not run.ending:
             run.latest_step = self._steps.number
-            run.ending = self._start(run) if run.started_at_boundary is None else self._record(run)
+            self._move_on(run)
         if run.ending and not run.bound_to_other_thread:
             run.attempts_to_close += 1
             self._close(run, can_wait=run.attempts_to_close < _MOST_BOUNDARIES_TO_CLOSE)
@@ -209,7 +215,15 @@ class Window:
             return _CALLED_OFF
         if run.thread != threading.get_native_id():
             return _MANY_THREADS
+        if run.is_half_done:
+            return _INTERRUPTED
         return _RENUMBERED if self._steps.number <= run.latest_step else None
+
+    def _move_on(self, run: _Run) -> None:
+        run.is_half_done = True
+        ending = self._start(run) if run.started_at_boundary is None else self._record(run)
+        run.ending = ending or run.ending
+        run.is_half_done = False
 
     def _start(self, run: _Run) -> _Ending | None:
         self._slot.report_phase(run.claim, RECORDING, self._steps.count)
@@ -222,6 +236,7 @@ class Window:
         try:
             run.nccl.start(run.claim.staging)
             run.recorder.start(self._steps.number)
+            run.has_started = True
             run.prepare_seconds += self._steps.now() - began
         except CannotRecordError as error:
             run.started_at_boundary = None
@@ -230,10 +245,8 @@ class Window:
 
     def _record(self, run: _Run) -> _Ending | None:
         run.recorder.mark(self._steps.number)
-        run.steps_recorded += 1
-        if run.first_step is None:
-            run.first_step = self._steps.number
-        more_wanted = run.steps_recorded < run.request.steps
+        run.marked.append(self._steps.number)
+        more_wanted = len(run.marked) < run.request.steps
         if limit := run.recorder.limit_reached(more_wanted=more_wanted):
             return _Ending(limit)
         return None if more_wanted else _ALL_RECORDED
@@ -242,7 +255,7 @@ class Window:
         began = self._steps.now()
         trace = run.claim.staging / RAW_TRACE_NAME
         started_at = run.started_at_boundary
-        keep = started_at is not None and self._slot.claim is run.claim
+        keep = run.has_started and self._slot.claim is run.claim
         ending = run.ending or _ALL_RECORDED
         self._slot.report_phase(run.claim, SAVING, started_at or 0)
         try:
@@ -262,7 +275,7 @@ class Window:
         run.stall_seconds += stall_seconds
         if started_at is not None:
             self._steps.catch_up()
-            during = self._steps.durations(started_at, started_at + run.steps_recorded)
+            during = self._steps.durations(started_at, started_at + len(run.marked))
             run.step_seconds = statistics.median(during) if during else None
         self._undisturbed_since = self._steps.count + 1
         if keep:
@@ -274,16 +287,16 @@ class Window:
         run.closed.set()
 
     def _outcome(self, run: _Run, ending: _Ending, *, has_trace: bool) -> Outcome:
-        recorded = run.steps_recorded if has_trace else 0
+        marked = run.marked if has_trace else []
         return Outcome(
             run.claim.capture_id,
             run.request.sequence,
             ending.error,
             job_ended=ending.job_ended,
             has_trace=has_trace,
-            steps_recorded=recorded,
-            first_step=run.first_step if recorded else None,
-            last_step=run.latest_step if recorded else None,
+            steps_recorded=len(marked),
+            first_step=marked[0] if marked else None,
+            last_step=marked[-1] if marked else None,
             uses_gpu=run.recorder.uses_gpu,
             warning=run.recorder.warning,
             prepare_seconds=run.prepare_seconds,

@@ -84,6 +84,35 @@ def test_what_a_signal_handler_raises_during_the_stall_reaches_the_job(machine, 
     assert job.stdout.count("caught its own exception") == (handler == "caught")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("handler", "code"), [("caught", 0), ("exits", 42)])
+@pytest.mark.parametrize(("moment", "steps"), [("before", 2), ("after", 3)])
+def test_a_signal_handler_that_raises_at_a_mark_leaves_the_whole_steps(
+    machine, client, handler, code, moment, steps
+):
+    job = machine.train("signal_at_mark.py", handler, moment, "3")
+
+    (result,) = client.capture(steps=10).ranks
+
+    assert (result.state, result.steps_recorded) == ("truncated", steps), result.error
+    assert ("signal handlers" if handler == "caught" else "the job ended") in result.error
+    numbers = range(result.first_step, result.first_step + steps)
+    assert traces.names_by_step(traces.load(result.trace), "work ") == {k: [f"work {k}"] for k in numbers}
+    assert_unharmed(machine, job, code)
+
+
+@pytest.mark.slow
+def test_a_signal_handler_that_raises_as_a_window_opens_costs_only_that_window(machine, client):
+    job = machine.train("signal_at_mark.py", "caught", "before", "0")
+
+    (result,) = client.capture(steps=3).ranks
+
+    assert (result.state, result.trace) == ("failed", None)
+    assert "signal handlers" in result.error
+    traces.assert_holds_exactly(client.capture(steps=3).ranks[0], 3)
+    assert_unharmed(machine, job)
+
+
 @pytest.mark.parametrize(("fault", "reason"), [("die", "died"), ("hang", "stopped stepping in the window")])
 def test_one_rank_failing_leaves_a_partial_capture(machine, client, fault, reason):
     machine.tell(fault)

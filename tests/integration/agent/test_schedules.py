@@ -15,7 +15,7 @@ def delivered(output):
     captures = []
     for path in output.glob("*/manifest.json"):
         manifest = json.loads(path.read_text())
-        assert manifest["state"] == "complete", manifest
+        assert manifest["state"] == "complete", [rank["error"] for rank in manifest["ranks"]]
         captures.append(
             [RankResult(**rank | {"trace": path.parent / rank["trace"]}) for rank in manifest["ranks"]]
         )

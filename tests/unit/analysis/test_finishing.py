@@ -154,6 +154,7 @@ def test_real_gpu_exports_keep_every_event_and_their_kernels_are_counted(job):
         (TraceFacts(None, [2, 3], 0), False, "failed", "distributedInfo"),
         (TraceFacts(5, [2], 0), False, "failed", "marks 1 steps"),
         (TraceFacts(5, [3, 4], 0), False, "failed", "marks"),
+        (TraceFacts(5, [2, 3, 4], 0), False, "failed", "marks 3 steps"),
     ],
 )
 def test_complete_means_that_the_file_bears_the_rank_out(facts, uses_gpu, state, reason):

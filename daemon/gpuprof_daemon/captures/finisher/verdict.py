@@ -25,11 +25,9 @@ def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -
         steps = steps[: outcome.steps_recorded]
     result.steps_recorded, result.kernel_count = len(steps), facts.kernel_count
     result.first_step, result.last_step = (steps[0], steps[-1]) if steps else (None, None)
-    # For the same reason its number is a guess, which is off where the job's numbers jump.
-    numbered = report or (result.first_step, result.last_step) == (outcome.first_step, outcome.last_step)
     if facts.rank != result.rank:
         result.state, result.error = FAILED, f"the trace's distributedInfo gives rank {facts.rank}"
-    elif not outcome.process_died and (len(steps) != outcome.steps_recorded or not numbered):
+    elif not outcome.process_died and not _bears_out(steps, outcome, are_numbers_guessed=bool(report)):
         result.state = FAILED
         result.error = f"the trace marks {len(steps)} steps, but the rank recorded {outcome.steps_recorded}"
     elif outcome.uses_gpu and steps and not facts.kernel_count:
@@ -39,6 +37,17 @@ def judge_trace(result: RankResult, outcome: Outcome, finished: FinishedTrace) -
         )
     else:
         _judge_length(result, outcome)
+
+
+def _bears_out(steps: list[int], outcome: Outcome, *, are_numbers_guessed: bool) -> bool:
+    """An NVTX range gets its number before its step, which is off where the job's numbers jump."""
+    # An exception can end a window after the rank has made a mark, and before it has counted it.
+    if outcome.error and len(steps) == outcome.steps_recorded + 1:
+        steps = steps[:-1]
+    ends = (steps[0], steps[-1]) if steps else (None, None)
+    return len(steps) == outcome.steps_recorded and (
+        are_numbers_guessed or ends == (outcome.first_step, outcome.last_step)
+    )
 
 
 def judge_without_trace(result: RankResult, outcome: Outcome) -> None:
