@@ -31,11 +31,13 @@ LEFT_ALONE = {"changes_stance"} | {
     for what in ("autograd", "inherited_step", "nested_breaks", "step_function", "whole_optimizer")
 }
 
+# Each case starts three jobs, so `make test` runs only these.
+QUICK = {"closes_all_descriptors", "uses_torch_profiler", "waits_for_signals"}
+
 
 def cases():
     for path in sorted((SCRIPTS / "awkward").glob("*.py")):
-        marks = [pytest.mark.slow] if re.search("import compilations|# status:", path.read_text()) else []
-        yield pytest.param(path, id=path.stem, marks=marks)
+        yield pytest.param(path, id=path.stem, marks=[] if path.stem in QUICK else [pytest.mark.slow])
 
 
 class Run:

@@ -75,6 +75,7 @@ def test_the_stall_and_step_times_are_reported_and_a_lasting_slowdown_is_warned_
         ("thread", "stacks"),
     ],
 )
+@pytest.mark.slow
 def test_an_evaluation_in_the_window_is_not_recorded_past_the_limits(machine, client, where, option):
     job = machine.train("evaluates.py", where, "calls" if option == "stacks" else "operators")
     limit = (300 if option == "stacks" else 100) << 20

@@ -23,6 +23,8 @@ from tests.support import needs, traces
 from tests.support.machine import wait_until
 from tests.support.reference import assert_same_result, assert_unharmed
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def small_disk(directory):

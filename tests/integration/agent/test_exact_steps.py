@@ -29,6 +29,7 @@ def test_chosen_ranks_of_a_ddp_job_record_the_same_steps(machine, client):
     assert traces.slices_lost_in_perfetto(capture.ranks[1].trace) == 0
 
 
+@pytest.mark.slow
 def test_millisecond_steps_stay_aligned_even_when_the_first_choice_is_missed(machine, client, monkeypatch):
     machine.train("ddp.py", ranks=2, STEP_SECONDS="0")
     for _ in range(3):
@@ -59,6 +60,7 @@ def test_ten_second_steps_do_not_trip_a_shorter_timeout(machine, client):
     assert capture.ranks[0].step_seconds_after > 9
 
 
+@pytest.mark.slow
 def test_zero_counts_once_and_keeps_its_broadcast_in_the_step(machine, client):
     machine.train("ddp.py", "zero", ranks=2)
 

@@ -114,6 +114,7 @@ def test_a_signal_handler_that_raises_as_a_window_opens_costs_only_that_window(m
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("die", "died"), ("hang", "stopped stepping in the window")])
+@pytest.mark.slow
 def test_one_rank_failing_leaves_a_partial_capture(machine, client, fault, reason):
     machine.tell(fault)
     jobs = [

@@ -56,6 +56,7 @@ def test_our_window_yields_to_a_profiler_on_another_thread(machine, client):
 
 
 @pytest.mark.parametrize("arguments", [[], ["own-profiler-first"]])
+@pytest.mark.slow
 def test_back_to_back_windows_with_a_range_that_spans_them(machine, client, arguments):
     job = machine.train("long_ranges.py", *arguments, **UNFORGIVING_HEAP)
 

@@ -22,6 +22,7 @@ def delivered(output):
     return sorted(captures, key=lambda ranks: ranks[0].first_step)
 
 
+@pytest.mark.slow
 def test_chosen_ranks_share_one_capture_that_is_finished_when_run_returns(machine):
     job = machine.launch(
         "ends_after_steps.py", ranks=3, run=["--capture-steps", "10:20", "--ranks", "0,2", "-o", "out"]

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support.certificates import make_certificates, tls_flags
 from tests.support.machine import SCRIPTS, Daemon, wait_until
 from tests.support.namespaces import Namespace
@@ -51,6 +53,7 @@ def test_users_cannot_reach_each_other_and_cannot_harm_the_system_daemon(machine
     ]
 
 
+@pytest.mark.slow
 def test_a_sidecar_captures_a_rank_in_other_pid_and_mount_namespaces_through_kubectl(machine):
     """There is no cluster, so a script stands in for kubectl: it lists one pod, and enters the sidecar."""
     rank, sidecar = Namespace(machine), Namespace(machine)

@@ -65,6 +65,7 @@ def start_two_nodes(machine, certificates):
     return nodes, flags
 
 
+@pytest.mark.slow
 def test_every_command_works_across_a_two_node_job(machine, certificates, start_caller):
     nodes, flags = start_two_nodes(machine, certificates)
 

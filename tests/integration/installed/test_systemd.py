@@ -43,6 +43,7 @@ def test_the_tmpfiles_entry_makes_a_sticky_directory(machine):
     assert (machine.home / "run/gpuprof").stat().st_mode & 0o7777 == 0o1777
 
 
+@pytest.mark.slow
 def test_the_system_daemon_exports_two_users_jobs_of_one_name(machine):
     """In a mount namespace of its own, so that the default directories can be used."""
     needs.root()
