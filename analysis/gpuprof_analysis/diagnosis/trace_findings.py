@@ -10,7 +10,6 @@ from gpuprof_analysis.diagnosis.device_time import find_lost_device_time
 from gpuprof_analysis.diagnosis.earlier_steps import EarlierSteps
 from gpuprof_analysis.diagnosis.speed.engine import account_for
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
-from gpuprof_analysis.diagnosis.speed.wording import FREEZE_THE_HEAP
 from gpuprof_analysis.diagnosis.trace_ledgers import groups_of, ledgers_of
 from gpuprof_analysis.wording import PHASES, microseconds
 from gpuprof_protos.formats.finding import Finding
@@ -68,11 +67,10 @@ def _as_reported(recording: Recording, members: list[int], found: SpeedFinding) 
         finding.summary = finding.summary.replace(" a step (", " in all (")
     if len(found.slow_steps) == 1:
         finding.summary = f"Step {found.slow_steps[0]} was slow: {found.summary}"
-    if FREEZE_THE_HEAP in found.evidence and found.kind == "spike":
-        finding.evidence, finding.advice = found.evidence[:-1], f"{_sentence(FREEZE_THE_HEAP)}."
-    elif found.kind == "bottleneck" and not found.reason:
-        finding.evidence, finding.advice = found.evidence[:-1], f"{_sentence(found.evidence[-1])}."
-        finding.evidence += _host_time(recording, members[0], found.cause)
+    if found.advice:
+        finding.advice = f"{_sentence(found.advice)}."
+    if found.kind == "bottleneck" and not found.reason:
+        finding.evidence = found.evidence + _host_time(recording, members[0], found.cause)
     return [finding]
 
 

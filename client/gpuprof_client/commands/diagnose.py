@@ -89,7 +89,9 @@ def _look_closer(client: Client, diagnosis: Diagnosis) -> dict[str, object] | No
     from gpuprof_client.views import capture_view
 
     if (plan := diagnosis.capture_plan) is None:
-        diagnosis.notes.append("no capture was taken, since none would add to this answer")
+        is_rare = any(each.slow_steps for each in diagnosis.findings)
+        why = "the slow steps are too far apart for one" if is_rare else "none would add to this answer"
+        diagnosis.notes.append(f"no capture was taken, since {why}")
         return None
     options: dict[str, Any] = {plan.option: True} if plan.option else {}
     try:

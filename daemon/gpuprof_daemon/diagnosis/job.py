@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuprof_analysis.diagnosis.live_memory.log import GPU
 from gpuprof_analysis.diagnosis.speed.engine import account_for
-from gpuprof_analysis.diagnosis.speed.ledger import Account
+from gpuprof_analysis.diagnosis.speed.ledger import Account, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.wording import a_step
 from gpuprof_daemon.diagnosis import hang
 from gpuprof_daemon.diagnosis.drift import lined_up
@@ -71,8 +71,9 @@ def diagnose(ranks: Sequence[RankState], patience: float | None = None) -> Diagn
         if finding.kind == "memory":
             finding.advice = _command_for_memory(about.job_id, finding)
         else:
-            result.capture_plan = _plan_for(finding, ranks)
-            finding.advice = finding.advice or _next_command(about.job_id, finding, result.capture_plan)
+            plan = _plan_for(finding, ranks)
+            finding.advice = finding.advice or _next_command(about.job_id, finding, plan)
+            result.capture_plan = plan or result.capture_plan
         result.verdict = PROBLEM
     return result
 
@@ -108,8 +109,16 @@ def _judge_speed(live: list[RankState], captured: Captured, result: Diagnosis) -
     if not all(rank.report.ledger_notes_json for rank in ranks):
         result.notes.append("its agent is an older one, which shows neither rare slow steps nor functions")
     result.notes += account.remarks
-    result.findings += [LiveFinding(**vars(finding)) for finding in account.findings]
+    result.findings += map(_as_live, account.findings)
     result.mean_step_seconds, result.pause_shares = account.mean_step_seconds, account.pause_shares
+
+
+def _as_live(found: SpeedFinding) -> LiveFinding:
+    """A live finding's advice is the command to run next, so a change to the job goes with its evidence."""
+    finding = LiveFinding(**vars(found))
+    if found.advice:
+        finding.evidence, finding.advice = [*found.evidence, found.advice], ""
+    return finding
 
 
 def _add_from_nccl(by_nccl: Account, account: Account) -> None:

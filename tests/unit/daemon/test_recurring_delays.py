@@ -210,6 +210,23 @@ def test_the_next_command_can_show_a_slow_step_and_a_regular_one_may_be_an_epoch
     assert f"every {period} steps; if that is an epoch" in finding.evidence[-1]
 
 
+def test_slow_steps_that_no_capture_can_hold_leave_it_to_the_next_finding():
+    def extra(rank, step):
+        return {"input": 8 * (step % 150 == 1), "forward": 0.02 * (rank == 2)}
+
+    diagnosis = diagnose(simulate(3, 500, extra, scale=2))
+
+    assert [each.kind for each in diagnosis.findings] == ["spike", "straggler"]
+    assert (diagnosis.capture_plan.ranks, diagnosis.capture_plan.steps) == ([0, 2], 10)
+
+
+def test_a_remedy_ends_the_evidence_and_the_advice_stays_a_command():
+    finding = only_finding(simulate(2, 200, lambda *_: {"input": 0.05}, scale=2))
+
+    assert finding.evidence[-1].startswith("give the DataLoader more workers")
+    assert finding.advice.startswith("gpuprof-ctl capture ")
+
+
 @pytest.mark.parametrize(
     "delay",
     [

@@ -39,7 +39,9 @@ def whole_cost(losses: Sequence[Loss], cost: float, window: Window, findings: li
         # Hiccups add less, and would only clutter the answer.
         if (added := cost - usual * cost / seconds) > LEAST_SHARE * usual:
             found.seconds_per_step, more = usual + added, wording.a_step(added, window.step_seconds)
-            found.evidence.insert(-1, f"for the same cause, slow steps lose another {more}")
+            # A straggler's last line is its verdict, which stays last.
+            at = len(found.evidence) - (found.kind == "straggler")
+            found.evidence.insert(at, f"for the same cause, slow steps lose another {more}")
         return 0.0
     return cost
 

@@ -183,7 +183,7 @@ def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str
         each for each in account.findings if each.kind == "bottleneck" and each.phase == finding.phase
     ]:
         finding.location = same.location or finding.location
-        finding.evidence += same.evidence
+        finding.evidence, finding.advice = finding.evidence + same.evidence, same.advice
         account.findings.remove(same)
     account.findings.append(finding)
     if finding is doubted:

@@ -52,6 +52,8 @@ class Ledger:
 
 @dataclass
 class SpeedFinding(Finding):
+    """Its `advice` is a clause that says how to change the job, or is empty."""
+
     phase: str | None = None
     rotating: bool = False
     since_step: int | None = None

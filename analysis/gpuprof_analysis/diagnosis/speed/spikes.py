@@ -95,7 +95,7 @@ def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: flo
             f"waiting in them takes {wording.percent(waited / step_seconds)} of the time of {others}"
         )
     if phase == GC and not finding.location:
-        finding.evidence.append(wording.FREEZE_THE_HEAP)
+        finding.advice = wording.FREEZE_THE_HEAP
     if phase == COMPILE:
         wording.add_recompilation(finding, table.ledgers)
     return finding

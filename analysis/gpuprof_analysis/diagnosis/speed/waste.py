@@ -135,5 +135,5 @@ def _explain(
         for location, seconds in functions
         if len(functions) > 1 and seconds / sampled > noise.LEAST_SHARE
     ]
-    finding.evidence.append(_COLLECT_LESS if phase == GC and finding.location else _ADVICE[phase])
+    finding.advice = _COLLECT_LESS if phase == GC and finding.location else _ADVICE[phase]
     return finding
