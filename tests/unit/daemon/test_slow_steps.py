@@ -53,6 +53,22 @@ def test_a_skipped_optimizer_step_is_no_slow_step(scale):
     assert diagnose(reports).verdict == "healthy"
 
 
+@pytest.mark.parametrize("scale", [0.4, 1, 2])
+def test_more_passes_excuse_only_the_time_that_they_take(scale):
+    def extra(rank, step):
+        """A GAN trains its generator in every third step, and rank 0 draws its samples in some of those."""
+        return {
+            "forward": 0.05 * (step % 3 == 0),
+            "passes": 1 + (step % 3 == 0),
+            "other": 2 * (rank == 0 and step % 60 == 0),
+        }
+
+    finding = only_finding(simulate(2, 900, extra, scale=scale))
+
+    assert (finding.kind, finding.ranks) == ("spike", [0])
+    assert finding.seconds_per_step == pytest.approx(2 * scale / 60, rel=0.1)
+
+
 @pytest.mark.parametrize("scale", [0.15, 0.25, 1])
 def test_a_long_task_that_all_ranks_have_costs_only_what_one_takes_longer_for_it(scale):
     def extra(rank, step):

@@ -50,12 +50,12 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     """What slow steps lost, and which of the table's steps those are."""
     walls, usual = table.times.sum(-1), table.usual_wall[:, None]
     by_work = table.seconds_for_work.max(0)
-    slow_on = (walls - (by_work - np.median(by_work[table.shared])) > SLOW_FACTOR * usual) & table.present
-    # A step holds the passes of two when GradScaler skips the optimizer.
-    joined = table.passes > np.median(table.passes[:, table.shared], axis=1)[:, None]
+    beyond_slow = walls - (by_work - np.median(by_work[table.shared])) - SLOW_FACTOR * usual
+    by_passes = usual * _steps_of_extra_passes(table)
     paused = (table.pauses != Pause.NONE).any(0)
-    source, is_sure = estimates.fill_in(table, (slow_on | joined).any(0) | paused)
-    is_slow = (slow_on & ~joined[:, source]).any(0) | paused
+    is_long = ((beyond_slow > 0) & table.present) | (by_passes > 0)
+    source, is_sure = estimates.fill_in(table, is_long.any(0) | paused)
+    is_slow = ((beyond_slow > by_passes[:, source]) & table.present).any(0) | paused
     runs = _runs(table, is_slow)
     if _are_frequent(table, runs):
         is_rare = paused | (walls.max(0) > SLOW_FACTOR * np.median(walls.max(0)[is_slow]))
@@ -72,6 +72,12 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     return [
         loss for run, near in parts for loss in _losses(table, run, near, is_slow, is_sure[run])
     ], left_out
+
+
+def _steps_of_extra_passes(table: Table) -> Floats:
+    """How many more usual steps each one holds, as when GradScaler skips the optimizer."""
+    usual = np.median(table.passes[:, table.shared], axis=1)[:, None]
+    return np.asarray(np.maximum(table.passes - usual, 0) / np.maximum(usual, 1))
 
 
 def _runs(table: Table, is_slow: Flags) -> list[list[int]]:
