@@ -9,9 +9,11 @@ from gpuprof_analysis.diagnosis.speed import borderline, slow_steps, slowdown, s
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
+from gpuprof_analysis.diagnosis.speed.spells import TIMES_FOR_A_RATE
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_analysis.diagnosis.speed.wording import a_step, ranks_are
+from gpuprof_protos.formats.vitals import WAIT
 from gpuprof_protos.grouping import group_by
 from gpuprof_protos.text.ranks import name_ranks
 
@@ -77,6 +79,7 @@ def _merge(part: Account, account: Account) -> None:
     account.has_unpriced_work |= part.has_unpriced_work
     account.doubted, account.suspected = part.doubted or account.doubted, part.suspected or account.suspected
     account.needs_capture |= part.needs_capture
+    account.is_in_spell |= part.is_in_spell
     account.mean_step_seconds = part.mean_step_seconds or account.mean_step_seconds
 
 
@@ -87,7 +90,8 @@ def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noi
     if not any(len(ledger.steps) for ledger in ledgers):
         return Account(unseen=["too few steps have been measured to judge its speed; try again shortly"])
     table = Table(ledgers, pipeline)
-    losses, is_slow = slow_steps.find_losses(table) if table.shared.any() else ([], table.shared)
+    slow = slow_steps.find_slow_steps(table, one_look=noise.one_look)
+    losses, is_slow = slow.losses, slow.is_slow
     usual = np.flatnonzero(table.shared & ~is_slow)
     if len(usual) < (fewest_steps := 1 if noise.one_look else FEWEST_STEPS):
         counts = f"{len(usual)} of the {fewest_steps} measured steps"
@@ -105,7 +109,12 @@ def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noi
     for each, cost in costs:
         _add_slow_steps(each, cost, window, account)
     if not (account.findings or account.unseen or noise.one_look):
+        _note_unexplained_spells(slow, steps_in_window, window, account)
+    if not (account.findings or account.unseen or noise.one_look):
         _note_mixed_slow_steps(losses, steps_in_window, window, account)
+    account.is_in_spell = any(each.kind == "spike" for each in account.findings) and any(
+        spell.last_step >= usual[-1] - WINDOW_STEPS for spell in slow.spells
+    )
     return account
 
 
@@ -127,7 +136,7 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
         return  # These steps may only be the first sign of a steady fault.
     # The ranks watch more closely once they have seen slow steps, so the cause of the next may show.
     is_new = (window.table.steps[-1] - first.step) * window.step_seconds < WINDOW_SECONDS
-    if len(losses) < spikes.TIMES_FOR_A_RATE and not window.noise.one_look:
+    if len(losses) < TIMES_FOR_A_RATE and not window.noise.one_look:
         if len(losses) > 1:
             account.unseen.append(f"two {spike.summary}; a third would show that they recur")
     elif is_new and not spikes.has_known_cause(losses):
@@ -136,11 +145,27 @@ def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, 
         account.findings.append(spike)
 
 
+def _note_unexplained_spells(
+    slow: slow_steps.SlowSteps, least_steps: float, window: Window, account: Account
+) -> None:
+    if not slow.spells or any(loss.steps > 1 for loss in slow.losses):
+        return
+    losses = [slow_steps.Loss(spell.first_step, spell.seconds, WAIT) for spell in slow.spells]
+    cost, last = spikes.cost_per_step(losses, window.table, least_steps), slow.spells[-1]
+    # As with hiccups, a shortage of CPUs takes twice what a finding does.
+    if costs_enough(cost / (1 + slow.lacked_cpus), window.step_seconds):
+        why = "ranks wait for a CPU in them" if slow.lacked_cpus else "try again soon after the next one"
+        account.unseen.append(
+            f"spells of slower steps cost {a_step(cost, window.step_seconds)}, "
+            f"most recently steps {last.first_step} to {last.last_step}; {why}"
+        )
+
+
 def _note_mixed_slow_steps(
     losses: list[slow_steps.Loss], least_steps: float, window: Window, account: Account
 ) -> None:
     wasted = [loss for loss in losses if not (loss.pause or loss.is_model_work)]
-    if len(wasted) <= spikes.TIMES_FOR_A_RATE:
+    if len(wasted) <= TIMES_FOR_A_RATE:
         return
     cost = spikes.cost_per_step(wasted, window.table, least_steps)
     # Hiccups of all kinds add up on a busy machine, so this takes twice what a finding does.
@@ -151,7 +176,7 @@ def _note_mixed_slow_steps(
 
 def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str) -> None:
     """Date the findings that came with a rise in step time, or add one for a rise that none explains."""
-    if not (spans := ledgers[0].history()):
+    if account.is_in_spell or not (spans := ledgers[0].history()):
         return
     window_steps = max(
         WINDOW_STEPS, math.ceil(WINDOW_SECONDS / np.median([span.typical_seconds for span in spans[-5:]]))

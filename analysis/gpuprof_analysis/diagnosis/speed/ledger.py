@@ -76,6 +76,8 @@ class Account:
     """In a recording without findings, a large loss that more steps would confirm or clear."""
     needs_capture: bool = False
     """A capture would show what is unseen, and waiting would not."""
+    is_in_spell: bool = False
+    """The latest steps are slow for a cause that comes and goes, and has its finding."""
     remarks: list[str] = field(default_factory=list)
     pause_shares: dict[str, float] = field(default_factory=dict)
     mean_step_seconds: float | None = None

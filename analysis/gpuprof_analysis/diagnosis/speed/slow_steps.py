@@ -8,14 +8,14 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import estimates, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ledger
+from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS
+from gpuprof_analysis.diagnosis.speed.spells import LONGEST_RUN, Spell, find_spells, lacked_cpus
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import SLOW_FACTOR, Pause
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, WAIT
 from gpuprof_protos.grouping import flat
 from gpuprof_protos.text.frames import Location
 
-# One delay can reach other ranks a step or two later. A longer run of slow steps is a change of pace.
-_LONGEST_RUN = 4
 FREQUENT_GAP = 4
 """Slow steps that come more often are part of the usual step, and are compared rank by rank there."""
 # Where few steps are measured, wall times price slow ones better, until so many are slow that a rank's
@@ -44,10 +44,25 @@ class Loss:
     """False if too little of the step was seen, so that this is a guess or comes from its repeats."""
     built_up: bool = False
     """The ranks fell behind in the steps before, in which nobody had to wait for them."""
+    steps: int = 1
+    """More for a spell, which begins at `step`."""
 
 
-def find_losses(table: Table) -> tuple[list[Loss], Flags]:
-    """What slow steps lost, and which of the table's steps those are."""
+@dataclass
+class SlowSteps:
+    losses: list[Loss]
+    is_slow: Flags
+    """Which of the table's steps those are."""
+    spells: Sequence[Spell] = ()
+    lacked_cpus: bool = False
+    """In the spells, which then have no losses, since a shortage makes any rank late."""
+
+
+def find_slow_steps(table: Table, *, one_look: bool) -> SlowSteps:
+    """A recording has no history to find spells in, so a run of its slow steps may have any length."""
+    if not table.shared.any():
+        return SlowSteps([], table.shared)
+    longest = len(table.steps) if one_look else LONGEST_RUN
     walls, usual = table.times.sum(-1), table.usual_wall[:, None]
     by_work = table.seconds_for_work.max(0)
     beyond_slow = walls - (by_work - np.median(by_work[table.shared])) - SLOW_FACTOR * usual
@@ -56,22 +71,70 @@ def find_losses(table: Table) -> tuple[list[Loss], Flags]:
     is_long = ((beyond_slow > 0) & table.present) | (by_passes > 0)
     source, is_sure = estimates.fill_in(table, is_long.any(0) | paused)
     is_slow = ((beyond_slow > by_passes[:, source]) & table.present).any(0) | paused
-    runs = _runs(table, is_slow)
+    runs = _runs(table, is_slow, longest)
     if _are_frequent(table, runs):
         is_rare = paused | (walls.max(0) > SLOW_FACTOR * np.median(walls.max(0)[is_slow]))
-        runs = _runs(table, is_rare & is_slow)
+        runs = _runs(table, is_rare & is_slow, longest)
     usual_near = {run[0]: _usual_near(table, run, is_slow) for run in runs}
     # Once a job has slowed, a hiccup is enough to take a step to twice its old time.
     runs = [run for run in runs if paused[run].any() or _stands_out(table, run, usual_near[run[0]])]
     left_out = np.zeros_like(is_slow)
     left_out[flat(runs)] = True
     # The newest may be the start of a change, and one that some ranks have forgotten would blame the others.
-    ended = (run for run in runs if table.steps[run[-1]] < table.steps[-1])
+    ended = (run for run in runs if table.steps[run[-1]] < table.steps[-1] or len(run) > LONGEST_RUN)
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
     parts = ((part, usual_near[run[0]]) for run in known for part in _by_cause(table, run, paused))
-    return [
-        loss for run, near in parts for loss in _losses(table, run, near, is_slow, is_sure[run])
-    ], left_out
+    losses = [loss for run, near in parts for loss in _losses(table, run, near, is_slow, is_sure[run])]
+    unexplained = np.median(beyond_slow + SLOW_FACTOR * usual - by_passes[:, source], axis=0)
+    found = SlowSteps(losses, left_out, find_spells(table, unexplained, ~left_out))
+    if found.spells:
+        _add_spells(table, found, is_sure)
+    return found
+
+
+def _add_spells(table: Table, found: SlowSteps, is_sure: Flags) -> None:
+    ended = [spell for spell in found.spells if spell.has_ended(table)]
+    in_spells = np.any([spell.holds(table) for spell in found.spells], axis=0)
+    found.lacked_cpus = lacked_cpus(ended, table)
+    if found.lacked_cpus or (calm := table.shared & ~found.is_slow & ~in_spells).sum() < FEWEST_STEPS:
+        return
+    usual, losses = table.times[:, calm].mean(1), list[Loss]()
+    gap, latest = (ended[-1].first_step - ended[0].first_step) / (len(ended) - 1), list[Loss]()
+    for spell in reversed(ended):
+        entered = spell.holds(table) & ~found.is_slow & (table.present.sum(0) >= table.quorum)
+        if run := np.flatnonzero(entered & is_sure if (entered & is_sure).any() else entered).tolist():
+            causes = list(_losses(table, run, usual, found.is_slow, is_sure[run]))
+            latest = [max(causes, key=lambda loss: loss.seconds)] if causes else []
+        else:  # Only the history still has it.
+            latest = [replace(loss, is_sure=False) for loss in latest]
+        losses += [_with_its_function(table, _spread_over(spell, loss), usual, gap) for loss in latest]
+    if not losses:
+        return
+    causes_of_spells = {(loss.phase, loss.rows) for loss in losses}
+
+    def is_left_of_a_spell(loss: Loss) -> bool:
+        is_inside = any(spell.first_step <= loss.step <= spell.last_step for spell in ended)
+        return is_inside or (loss.step < ended[0].first_step and (loss.phase, loss.rows) in causes_of_spells)
+
+    apart = [loss for loss in found.losses if loss.pause or not is_left_of_a_spell(loss)]
+    found.losses, found.is_slow = (
+        sorted(apart + losses, key=lambda loss: loss.step),
+        found.is_slow | in_spells,
+    )
+
+
+def _with_its_function(table: Table, loss: Loss, usual: Floats, gap: float) -> Loss:
+    """Samples in a spell are kept with the usual steps', and tell only if it has most of the phase's time."""
+    row = loss.rows[0] if loss.rows else 0
+    if loss.location or loss.phase not in (INPUT, OTHER) or loss.seconds < 2 * gap * usual[row, loss.phase]:
+        return loss
+    found = wording.by_function(wording.lines_seen(table.ledgers[row], loss.phase, exactly=True))
+    return replace(loss, location=found[0][0]) if found else loss
+
+
+def _spread_over(spell: Spell, loss: Loss) -> Loss:
+    waited = min(loss.waited / loss.seconds, 1.0) * spell.seconds
+    return replace(loss, step=spell.first_step, steps=spell.steps, seconds=spell.seconds, waited=waited)
 
 
 def _steps_of_extra_passes(table: Table) -> Floats:
@@ -80,15 +143,13 @@ def _steps_of_extra_passes(table: Table) -> Floats:
     return np.asarray(np.maximum(table.passes - usual, 0) / np.maximum(usual, 1))
 
 
-def _runs(table: Table, is_slow: Flags) -> list[list[int]]:
+def _runs(table: Table, is_slow: Flags, longest: int) -> list[list[int]]:
     """The positions of slow steps that follow each other, or may do if the steps between were entered."""
     positions = np.flatnonzero(is_slow)
     # One that was entered for its wall time alone shows that the steps beside it would have been too.
-    most_gap = np.where(table.shared[positions[:-1]] & table.shared[positions[1:]], _LONGEST_RUN, 1)
+    most_gap = np.where(table.shared[positions[:-1]] & table.shared[positions[1:]], LONGEST_RUN, 1)
     apart = (np.diff(positions) > 1) | (np.diff(table.steps[positions]) > most_gap)
-    return [
-        run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if 0 < len(run) <= _LONGEST_RUN
-    ]
+    return [run.tolist() for run in np.split(positions, np.flatnonzero(apart) + 1) if 0 < len(run) <= longest]
 
 
 def _are_frequent(table: Table, runs: list[list[int]]) -> bool:
@@ -149,10 +210,21 @@ def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags, is_sure
     caused = min(lost, float(by_rank[worst])) - shared
     steps, waited = table.steps[run].tolist(), float(excess[:, WAIT].max())
 
+    length = len(run) if len(run) > LONGEST_RUN else 1
+
     def loss(seconds: float, row: int, extra: Floats, rows: Sequence[int]) -> Loss:
         phase = int(extra.argmax())
         location = _function_of(table.ledgers[row], phase, steps, seconds)
-        return Loss(step, seconds, phase, tuple(rows), location, waited=waited, is_sure=bool(is_sure.any()))
+        return Loss(
+            step,
+            seconds,
+            phase,
+            tuple(rows),
+            location,
+            waited=waited,
+            is_sure=bool(is_sure.any()),
+            steps=length,
+        )
 
     usual_step = float(np.median(usual.sum(-1)))
     if caused > usual_step / 2:

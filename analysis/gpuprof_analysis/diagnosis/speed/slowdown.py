@@ -48,9 +48,9 @@ def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool 
     start = len(spans) - 1 - int(np.searchsorted(counts, window_steps / 2))
     if start < FEWEST_SPANS:
         return None
-    level = _quantile(spans[start:], 0.5)
-    start = _onset(spans, _quantile(spans[:start], 0.1), level)
-    start = _onset(spans, _quantile(spans[:start], 0.5), level) if start else 0
+    level = quantile(spans[start:], 0.5)
+    start = _onset(spans, quantile(spans[:start], 0.1), level)
+    start = _onset(spans, quantile(spans[:start], 0.5), level) if start else 0
     before, after = spans[:start], spans[start:]
     if len(before) < FEWEST_SPANS or not after:
         return None
@@ -58,7 +58,7 @@ def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool 
     # The median alone would flip where long and short steps alternate, and the mean would follow pauses.
     for pace in (_typical, _mean):
         series = np.minimum(list(map(pace, recent)), SLOW_FACTOR * level) - min(
-            _quantile(before, 0.8, pace), SLOW_FACTOR * _quantile(before, 0.5)
+            quantile(before, 0.8, pace), SLOW_FACTOR * quantile(before, 0.5)
         )
         if not noise.Noise().is_real(series, level):
             return None
@@ -66,22 +66,20 @@ def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool 
     fills_window = steps >= window_steps and len(after) >= FEWEST_SPANS
     # Where long and short steps alternate, the typical one can be above every mean, or below.
     highest = max(map(_mean, recent))
-    now = min(_quantile(recent, 0.5), highest)
-    rise = Rise(after[0].first_step, _quantile(before, 0.5), now, lasted, fills_window)
+    now = min(quantile(recent, 0.5), highest)
+    rise = Rise(after[0].first_step, quantile(before, 0.5), now, lasted, fills_window)
     # A few long spans that were a little slow can outweigh the short ones of a far larger rise.
     if (newest := min(*map(_typical, after[-2:]), highest)) - rise.after > max(
         rise.cost, noise.LEAST_SHARE * newest
     ):
         start = max(_onset(spans, rise.after, newest), start)
         lasted = sum(span.seconds for span in spans[start:])
-        return Rise(
-            spans[start].first_step, _quantile(spans[:start], 0.5), newest, lasted, fills_window=False
-        )
+        return Rise(spans[start].first_step, quantile(spans[:start], 0.5), newest, lasted, fills_window=False)
     # Spans get shorter when the pace changes, so most of them can be slow before most steps are.
     if not noise.costs_enough(rise.cost, rise.after):
         return None
     # What lifted the mean above the typical step before, such as logging, may still do so.
-    lowest = min(map(_mean, recent[1:] or recent)) - max(_quantile(before, 0.5, _mean) - rise.before, 0.0)
+    lowest = min(map(_mean, recent[1:] or recent)) - max(quantile(before, 0.5, _mean) - rise.before, 0.0)
     return rise if has_slow_steps else replace(rise, after=max(rise.after, lowest))
 
 
@@ -187,7 +185,7 @@ def _mean(span: Span) -> float:
     return span.seconds / span.steps
 
 
-def _quantile(spans: Sequence[Span], share: float, pace: Callable[[Span], float] = _typical) -> float:
+def quantile(spans: Sequence[Span], share: float, pace: Callable[[Span], float] = _typical) -> float:
     """A quantile over steps, not spans, so that a pause weighs as one step."""
     remaining = share * sum(span.steps for span in spans)
     for span in sorted(spans, key=pace):

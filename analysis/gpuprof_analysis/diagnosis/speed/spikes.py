@@ -10,6 +10,7 @@ import numpy as np
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
 from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
+from gpuprof_analysis.diagnosis.speed.spells import TIMES_FOR_A_RATE
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
 from gpuprof_protos.formats.vitals import GC, INPUT, WAIT
@@ -18,8 +19,6 @@ from gpuprof_protos.text.frames import Location
 from gpuprof_protos.text.ranks import name_ranks
 from gpuprof_protos.text.units import format_seconds
 
-# Twice can be chance, so a rate is taken from the gaps only from the third time.
-TIMES_FOR_A_RATE = 3
 # What has not come again after this many of its longest gaps has stopped.
 _GAPS_TO_FORGET = 3
 # Further back a ledger has dropped the shorter of a cause's slow steps.
@@ -40,7 +39,8 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
     if len(steps) >= TIMES_FOR_A_RATE:
         if now - steps[-1] > _GAPS_TO_FORGET * max(gaps):
             return 0.0
-        span = max(len(steps) * statistics.fmean(gaps), now - steps[0])
+        # The next spell may have begun, but counts only once it has ended.
+        span = max(len(steps) * statistics.fmean(gaps), now - steps[0] - (losses[-1].steps - 1))
     lost = sum(loss.seconds for loss in losses if loss.step >= steps[0])
     lately = sum(loss.seconds for loss in losses if loss.step >= min(steps[0], now - least_steps))
     matters = noise.costs_enough(lately / max(least_steps, 1), float(np.median(table.usual_wall)))
@@ -140,14 +140,18 @@ def _evidence(losses: Sequence[Loss], table: Table, *, name_each: bool) -> Itera
         for loss in losses[-_MOST_NAMED:]
     ]
     each = format_seconds(statistics.fmean(loss.seconds for loss in losses))
-    if len(losses) > 1:
+    if (length := statistics.median_low(loss.steps for loss in losses[-TIMES_FOR_A_RATE:])) > 1:
+        each = format_seconds(statistics.fmean(loss.seconds for loss in losses if loss.steps > 1))
+        yield f"spells of about {length} steps lost {each} each; the latest began at {', '.join(named)}"
+    elif len(losses) > 1:
         yield f"{len(losses)} steps lost {each} each, on average; the latest are {', '.join(named)}"
     else:
         yield f"step {named[0]} lost {each}"
     if 0 < len(sure := [loss.step for loss in losses if loss.is_sure]) < len(losses):
         yield f"that cause was seen in {len(sure)} of them, last in step {sure[-1]}; the rest are as long"
     gaps = {later.step - earlier.step for earlier, later in itertools.pairwise(losses[-_MOST_NAMED:])}
-    if len(gaps) == 1 and len(losses) >= TIMES_FOR_A_RATE and losses[0].phase == INPUT and not losses[0].rows:
+    is_regular = len(gaps) == length == 1 and len(losses) >= TIMES_FOR_A_RATE
+    if is_regular and losses[0].phase == INPUT and not losses[0].rows:
         yield f"they come every {min(gaps)} steps; if that is an epoch, try persistent_workers=True"
     if losses[-1].built_up:
         yield "that time is lost bit by bit in the steps before, and the others wait in these"
