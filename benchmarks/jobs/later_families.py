@@ -538,3 +538,44 @@ def line_search():
         batch = next(loader)
         optimizer.step(closure)
         end_step()
+
+
+def delayed_actor():
+    """Trains its critic in every step, and its actor in every other one, as TD3 does."""
+    critic, actor = (DistributedDataParallel(Block(share)) for share in (0.8, 0.4))
+    loader = batches()
+
+    def work():
+        critic(batch := next(loader)).square().mean().backward()
+        if plan.step % 2 == 0:
+            actor(batch).mean().backward()
+
+    train(nn.ModuleList([critic, actor]), work)
+
+
+def counted_tokens():
+    """Fetches a step's three batches first, so that the ranks can add up the rows that divide its loss."""
+    model, loader = DistributedDataParallel(Block(1 / 3)), batches(3)
+
+    def work():
+        *earlier, last = fetched = [next(loader) for _ in range(3)]
+        dist.all_reduce(rows := torch.tensor(float(sum(map(len, fetched)))))
+        with model.no_sync():
+            for batch in earlier:
+                (model(batch).sum() / rows).backward()
+        (model(last).sum() / rows).backward()
+
+    train(model, work)
+
+
+def mined_negatives():
+    """Under FSDP2, scores a batch without gradients, gathers the best scores, and then learns from it."""
+    model, loader = fully_shard(nn.Sequential(fully_shard(Block(0.35)), fully_shard(Block(0.35)))), batches()
+
+    def work():
+        with torch.no_grad():
+            best = model(batch := next(loader)).max(0).values
+        dist.all_gather(hardest := [torch.empty_like(best) for _ in range(plan.ranks)], best)
+        (model(batch) @ torch.stack(hardest).T).logsumexp(1).mean().backward()
+
+    train(model, work)
