@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from gpuprof_analysis.diagnosis.speed import wording
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
+from gpuprof_analysis.diagnosis.speed.losses import Loss
 from gpuprof_analysis.diagnosis.speed.noise import LEAST_SHARE, costs_enough
-from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
 from gpuprof_analysis.diagnosis.speed.spikes import MOST_TIMES_FOR_A_RATE
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.ledger import SLOW_FACTOR

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import borderline, slow_steps, slowdown, spikes, steady
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.losses import Loss
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
 from gpuprof_analysis.diagnosis.speed.spells import TIMES_FOR_A_RATE
@@ -118,7 +119,7 @@ def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noi
     return account
 
 
-def _add_slow_steps(losses: list[slow_steps.Loss], cost: float, window: Window, account: Account) -> None:
+def _add_slow_steps(losses: list[Loss], cost: float, window: Window, account: Account) -> None:
     first, share = losses[0], a_step(cost, window.step_seconds)
     if first.pause and cost:
         account.pause_shares[first.pause.name.lower()] = cost / window.step_seconds
@@ -150,7 +151,7 @@ def _note_unexplained_spells(
 ) -> None:
     if not slow.spells or any(loss.steps > 1 for loss in slow.losses):
         return
-    losses = [slow_steps.Loss(spell.first_step, spell.seconds, WAIT) for spell in slow.spells]
+    losses = [Loss(spell.first_step, spell.seconds, WAIT) for spell in slow.spells]
     cost, last = spikes.cost_per_step(losses, window.table, least_steps), slow.spells[-1]
     # As with hiccups, a shortage of CPUs takes twice what a finding does.
     if costs_enough(cost / (1 + slow.lacked_cpus), window.step_seconds):
@@ -161,9 +162,7 @@ def _note_unexplained_spells(
         )
 
 
-def _note_mixed_slow_steps(
-    losses: list[slow_steps.Loss], least_steps: float, window: Window, account: Account
-) -> None:
+def _note_mixed_slow_steps(losses: list[Loss], least_steps: float, window: Window, account: Account) -> None:
     wasted = [loss for loss in losses if not (loss.pause or loss.is_model_work)]
     if len(wasted) <= TIMES_FOR_A_RATE:
         return

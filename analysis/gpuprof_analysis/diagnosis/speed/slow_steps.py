@@ -1,20 +1,19 @@
-"""Find the steps that were far slower than usual, and where each lost its time."""
+"""Find the steps that were far slower than usual, alone or in spells."""
 
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import estimates, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ledger
+from gpuprof_analysis.diagnosis.speed import estimates
+from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats
+from gpuprof_analysis.diagnosis.speed.losses import Loss, losses_in, spread_over
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS
 from gpuprof_analysis.diagnosis.speed.spells import LONGEST_RUN, Spell, find_spells, lacked_cpus
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import SLOW_FACTOR, Pause
-from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, INPUT, OTHER, WAIT
+from gpuprof_protos.formats.vitals import GC, INPUT
 from gpuprof_protos.grouping import flat
-from gpuprof_protos.text.frames import Location
 
 FREQUENT_GAP = 4
 """Slow steps that come more often are part of the usual step, and are compared rank by rank there."""
@@ -23,29 +22,6 @@ FREQUENT_GAP = 4
 _FREQUENT_SHARE_OF_A_SAMPLE, _STEPS_FOR_A_SHARE = 0.4, 16
 # Enough that a median of them is not moved by a few hiccups.
 _NEIGHBOURS = 8
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Time that one slow step lost for one cause."""
-
-    step: int
-    seconds: float
-    phase: int
-    rows: tuple[int, ...] = ()
-    """The ranks that the others waited for. There are none if all lost it."""
-    location: Location | None = None
-    pause: Pause = Pause.NONE
-    waited: float = 0.0
-    """The most that a rank waited meanwhile."""
-    is_model_work: bool = False
-    """All ranks ran the model for longer, as in a rollout. That is what the job is for."""
-    is_sure: bool = True
-    """False if too little of the step was seen, so that this is a guess or comes from its repeats."""
-    built_up: bool = False
-    """The ranks fell behind in the steps before, in which nobody had to wait for them."""
-    steps: int = 1
-    """More for a spell, which begins at `step`."""
 
 
 @dataclass
@@ -84,7 +60,7 @@ def find_slow_steps(table: Table, *, one_look: bool) -> SlowSteps:
     ended = (run for run in runs if table.steps[run[-1]] < table.steps[-1] or len(run) > LONGEST_RUN)
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
     parts = ((part, usual_near[run[0]]) for run in known for part in _by_cause(table, run, paused))
-    losses = [loss for run, near in parts for loss in _losses(table, run, near, is_slow, is_sure[run])]
+    losses = [loss for run, near in parts for loss in losses_in(table, run, near, is_slow, is_sure[run])]
     unexplained = np.median(beyond_slow + SLOW_FACTOR * usual - by_passes[:, source], axis=0)
     found = SlowSteps(losses, left_out, find_spells(table, unexplained, ~left_out))
     if found.spells:
@@ -103,11 +79,11 @@ def _add_spells(table: Table, found: SlowSteps, is_sure: Flags) -> None:
     for spell in reversed(ended):
         entered = spell.holds(table) & ~found.is_slow & (table.present.sum(0) >= table.quorum)
         if run := np.flatnonzero(entered & is_sure if (entered & is_sure).any() else entered).tolist():
-            causes = list(_losses(table, run, usual, found.is_slow, is_sure[run]))
+            causes = list(losses_in(table, run, usual, found.is_slow, is_sure[run]))
             latest = [max(causes, key=lambda loss: loss.seconds)] if causes else []
         else:  # Only the history still has it.
             latest = [replace(loss, is_sure=False) for loss in latest]
-        losses += [_with_its_function(table, _spread_over(spell, loss), usual, gap) for loss in latest]
+        losses += [spread_over(spell, loss, table, usual, gap) for loss in latest]
     if not losses:
         return
     causes_of_spells = {(loss.phase, loss.rows) for loss in losses}
@@ -121,20 +97,6 @@ def _add_spells(table: Table, found: SlowSteps, is_sure: Flags) -> None:
         sorted(apart + losses, key=lambda loss: loss.step),
         found.is_slow | in_spells,
     )
-
-
-def _with_its_function(table: Table, loss: Loss, usual: Floats, gap: float) -> Loss:
-    """Samples in a spell are kept with the usual steps', and tell only if it has most of the phase's time."""
-    row = loss.rows[0] if loss.rows else 0
-    if loss.location or loss.phase not in (INPUT, OTHER) or loss.seconds < 2 * gap * usual[row, loss.phase]:
-        return loss
-    found = wording.by_function(wording.lines_seen(table.ledgers[row], loss.phase, exactly=True))
-    return replace(loss, location=found[0][0]) if found else loss
-
-
-def _spread_over(spell: Spell, loss: Loss) -> Loss:
-    waited = min(loss.waited / loss.seconds, 1.0) * spell.seconds
-    return replace(loss, step=spell.first_step, steps=spell.steps, seconds=spell.seconds, waited=waited)
 
 
 def _steps_of_extra_passes(table: Table) -> Floats:
@@ -192,102 +154,3 @@ def _by_cause(table: Table, run: list[int], paused: Flags) -> list[list[int]]:
         parts[-1].append(position)
         last = cause
     return parts
-
-
-def _losses(table: Table, run: list[int], usual: Floats, is_slow: Flags, is_sure: Flags) -> Iterator[Loss]:
-    excess = (table.times[:, run] - usual[:, None]).sum(1)
-    # The model may have been quicker here than in the steps nearby, but that takes nothing off a delay.
-    excess[:, FORWARD] -= np.minimum(excess[:, FORWARD] + excess[:, BACKWARD], 0)
-    own = excess * table.visible
-    lost, by_rank, step = float(excess.sum(1).max()), own.sum(1), int(table.steps[run[0]])
-    pause = Pause(min(int(table.pauses[:, run].max()), max(Pause)))
-    worst = int(by_rank.argmax())
-    # Writing to a cache on the way to a batch is no checkpoint.
-    if pause and not (pause == Pause.CHECKPOINT and own[worst, INPUT] > lost / 2):
-        yield Loss(step, lost, FORWARD, pause=pause)
-        return
-    shared = max(0.0, statistics.median_low(by_rank.tolist()))
-    caused = min(lost, float(by_rank[worst])) - shared
-    steps, waited = table.steps[run].tolist(), float(excess[:, WAIT].max())
-
-    length = len(run) if len(run) > LONGEST_RUN else 1
-
-    def loss(seconds: float, row: int, extra: Floats, rows: Sequence[int]) -> Loss:
-        phase = int(extra.argmax())
-        location = _function_of(table.ledgers[row], phase, steps, seconds)
-        return Loss(
-            step,
-            seconds,
-            phase,
-            tuple(rows),
-            location,
-            waited=waited,
-            is_sure=bool(is_sure.any()),
-            steps=length,
-        )
-
-    usual_step = float(np.median(usual.sum(-1)))
-    if caused > usual_step / 2:
-        is_late = by_rank > shared + caused / 2
-        extra = own - np.median(own[~is_late], axis=0)
-        # A rank that was late in the same step for another cause is no part of this one.
-        in_phase = extra[:, extra[worst].argmax()]
-        rows = np.flatnonzero(is_late & (in_phase >= in_phase[worst] / 2)).tolist()
-        found = loss(caused, worst, extra[worst], rows)
-        # A call of the bare model, as in a rollout, has no mark and lands outside the forward phase.
-        in_model = found.phase == OTHER and _is_model_work(table.ledgers[worst], OTHER, steps)
-        yield replace(found, phase=FORWARD) if in_model else found
-    if shared > usual_step / 2:
-        middle = int(np.argsort(by_rank)[(len(by_rank) - 1) // 2])
-        found = loss(shared, middle, own[middle], ())
-        yield replace(found, is_model_work=_is_model_work(table.ledgers[middle], found.phase, steps))
-    if (unexplained := lost - shared - max(caused, 0.0)) > max(usual_step, lost / 2):
-        wait = Loss(step, unexplained, WAIT, waited=waited, is_sure=bool(is_sure.all()))
-        yield _built_up(table, wait, int(excess[:, WAIT].argmax()), _steps_before(table, run[0], is_slow))
-
-
-def _steps_before(table: Table, position: int, is_slow: Flags) -> slice:
-    """The usual steps that lead up to this one, as far back as every rank has measured each of them."""
-    is_linked = (np.diff(table.steps) == 1) & (table.measured.all(0) & ~is_slow)[:-1]
-    return slice(int(np.flatnonzero(~is_linked[:position]).max(initial=-1)) + 1, position)
-
-
-def _built_up(table: Table, wait: Loss, waiter: int, before: slice) -> Loss:
-    """Put a wait down to the ranks that had fallen behind, as where ranks meet only every few steps."""
-    behind = table.times[:, before].sum(1) - table.times[waiter, before].sum(0)
-    lags = np.minimum(behind.sum(1), (behind * table.visible).sum(1))
-    if (lag := float(lags.max())) < max(wait.seconds / 2, float(np.median(table.usual_wall))):
-        return wait
-    worst = int(lags.argmax())
-    phase = int((behind[worst] * table.visible).argmax())
-    theirs, usual = (wording.lines_seen(table.ledgers[row], phase) for row in (worst, waiter))
-    found = wording.by_function(theirs - usual) if phase in (INPUT, OTHER) else []
-    rows = tuple(np.flatnonzero(lags > lag / 2).tolist())
-    return replace(
-        wait, phase=phase, rows=rows, location=found[0][0] if found else None, built_up=True, is_sure=True
-    )
-
-
-def _telling_steps(ledger: Ledger, phase: int, steps: list[int]) -> set[int]:
-    """These steps if a sample found their delay in the phase, and otherwise their repeats."""
-    phases = wording.phases_sampled_as(phase)
-    if any(each.seconds and each.step in steps and each.phase in phases for each in ledger.notes.sightings):
-        return set(steps)
-    walls = ledger.times.sum(1)
-    delays = walls - np.median(walls[ledger.passes >= 0] if (ledger.passes >= 0).any() else walls)
-    is_repeat = estimates.is_same_length(delays, delays[np.isin(ledger.steps, steps)].max(initial=0))
-    return set(ledger.steps[is_repeat & (ledger.pauses == Pause.NONE)].tolist())
-
-
-def _function_of(ledger: Ledger, phase: int, steps: list[int], seconds: float) -> Location | None:
-    found = wording.by_function(wording.lines_seen(ledger, phase, _telling_steps(ledger, phase, steps)))
-    return found[0][0] if found and found[0][1] > seconds / 4 else None
-
-
-def _is_model_work(ledger: Ledger, phase: int, steps: list[int]) -> bool:
-    # Samples in the backward pass say nothing here, since a rank waits for the others inside it.
-    if phase not in (FORWARD, OTHER):
-        return phase == BACKWARD
-    telling = _telling_steps(ledger, phase, steps)
-    inside, outside = (wording.lines_in(ledger.notes, {each}, telling).total() for each in (FORWARD, OTHER))
-    return inside > outside if inside or outside else phase == FORWARD

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import SpeedFinding
-from gpuprof_analysis.diagnosis.speed.slow_steps import Loss
+from gpuprof_analysis.diagnosis.speed.losses import Loss
 from gpuprof_analysis.diagnosis.speed.spells import TIMES_FOR_A_RATE
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_protos.formats.ledger import COMPILE, MOST_SLOW
