@@ -162,6 +162,16 @@ def test_the_jobs_own_python_is_not_priced_by_stack_samples_from_before_it_slowe
     assert (first.location.function, first.seconds_per_step) == ("log", pytest.approx(0.06, rel=0.15))
 
 
+@pytest.mark.parametrize(("line_in_torch", "cost"), [(0, 0.15), (1, 0.045)], ids=["the same", "another"])
+def test_own_python_is_priced_with_the_short_calls_that_its_line_makes(line_in_torch, cost):
+    (report,) = simulate(1, 200, lambda *_: {"other": 0.05}, scale=3)
+    notes = {"locations": ["log (/job/a.py:7)", "loss (/job/a.py:9)"], "sampled_seconds": 20, "samples": 200}
+    notes["sightings"] = [[0, 0, OTHER, 2], [0, line_in_torch, FORWARD, 4]]
+    report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | notes).encode()
+
+    assert only_finding([report]).seconds_per_step == pytest.approx(cost, rel=0.1)
+
+
 def test_own_python_that_a_measured_phase_prices_stays_a_finding_while_the_pace_wavers():
     (report,) = simulate(1, 200, lambda _, step: {"other": 0.04, "backward": 0.03 * (step > 193)}, scale=3)
     notes = {"locations": ["log (/job/a.py:7)"], "sightings": [[0, 0, OTHER, 5]]}

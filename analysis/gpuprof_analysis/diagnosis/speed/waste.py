@@ -1,11 +1,12 @@
 """Find time that all ranks lose alike: to compiling again, input, garbage collection and their own Python."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import RANKS_ASKED, Window
 from gpuprof_protos.formats.ledger import COMPILE
 from gpuprof_protos.formats.vitals import FORWARD, GC, INPUT, OTHER, WAIT
@@ -20,6 +21,8 @@ _ADVICE = {
 _COLLECT_LESS = "call gc.collect() only every few hundred steps"
 # A count of samples is good to its square root, and this one is three times that.
 _FEWEST_SAMPLES = 9
+# A line that is inside torch for more times its own time than this is there to run the model.
+_MOST_IN_CALLS = 2
 
 
 def find_recompilation(window: Window, account: Account) -> None:
@@ -63,6 +66,8 @@ def find_waste(window: Window, account: Account) -> None:
             if samples < _FEWEST_SAMPLES or not is_shared or window.table.hides_waits:
                 continue
             seconds = share * window.usual_seconds
+            whole = seconds + _in_calls_of(lines, ledgers) / sampled * window.usual_seconds
+            seconds = whole if _fills_its_phase(window, whole) else seconds
             # Most samples are then from before, and would understate it.
             if not (window.noise.one_look or _fills_its_phase(window, seconds)) and _has_just_slowed(window):
                 account.unseen.append("steps have just become slower; try again shortly")
@@ -81,6 +86,17 @@ def find_waste(window: Window, account: Account) -> None:
     ):
         waited = wording.a_step(least_wait, window.step_seconds)
         account.remarks.append(f"even the last rank waits for communication for {waited}")
+
+
+def _in_calls_of(lines: Counter[Location | None], ledgers: Sequence[Ledger]) -> float:
+    """The seconds for which samples found these same lines inside torch.
+
+    The agent gets the GIL when a call lets go of it, so Python between many short calls is often seen in one.
+    """
+    seen = sum(
+        (wording.lines_seen(each, FORWARD, exactly=True) for each in ledgers), Counter[Location | None]()
+    )
+    return sum(min(seen[line], _MOST_IN_CALLS * seconds) for line, seconds in lines.items() if line)
 
 
 def _has_just_slowed(window: Window) -> bool:
