@@ -41,7 +41,8 @@ def find_slow_steps(table: Table, *, one_look: bool) -> SlowSteps:
     longest = len(table.steps) if one_look else LONGEST_RUN
     walls, usual = table.times.sum(-1), table.usual_wall[:, None]
     by_work = table.seconds_for_work.max(0)
-    beyond_slow = walls - (by_work - np.median(by_work[table.shared])) - SLOW_FACTOR * usual
+    at_usual_work = walls - (by_work - np.median(by_work[table.shared]))
+    beyond_slow = at_usual_work - SLOW_FACTOR * usual
     by_passes = usual * _steps_of_extra_passes(table)
     paused = (table.pauses != Pause.NONE).any(0)
     is_long = ((beyond_slow > 0) & table.present) | (by_passes > 0)
@@ -61,7 +62,7 @@ def find_slow_steps(table: Table, *, one_look: bool) -> SlowSteps:
     known = (run for run in ended if table.present[:, run].any(1).sum() >= table.quorum)
     parts = ((part, usual_near[run[0]]) for run in known for part in _by_cause(table, run, paused))
     losses = [loss for run, near in parts for loss in losses_in(table, run, near, is_slow, is_sure[run])]
-    unexplained = np.median(beyond_slow + SLOW_FACTOR * usual - by_passes[:, source], axis=0)
+    unexplained = np.median(at_usual_work - by_passes[:, source], axis=0)
     found = SlowSteps(losses, left_out, find_spells(table, unexplained, ~left_out))
     if found.spells:
         _add_spells(table, found, is_sure)

@@ -110,13 +110,12 @@ def _in_entries(table: Table, run: Ints, lost: Floats) -> Iterator[Spell]:
 def _in_history(spans: Sequence[Span], pace: float, mean: float) -> Iterator[Spell]:
     for run in _runs_above(np.array([span.seconds / span.steps / mean for span in spans])):
         first, last, seconds = spans[run][0], spans[run][-1], sum(span.seconds for span in spans[run])
-        spell = Spell(first.first_step, last.first_step + last.steps - 1, seconds)
-        spell.seconds -= mean * sum(span.steps for span in spans[run])
         # A pause lifts only the mean step.
         slower = sum(span.steps for span in spans[run] if span.typical_seconds > pace * (1 + _SLOWER_BY))
         # A job that began slowly has not had a spell.
         if slower > LONGEST_RUN and run.start and seconds > _SPAN_SECONDS:
-            yield spell
+            lost = seconds - mean * sum(span.steps for span in spans[run])
+            yield Spell(first.first_step, last.first_step + last.steps - 1, lost)
 
 
 def _merged(spells: Sequence[Spell]) -> list[Spell]:
