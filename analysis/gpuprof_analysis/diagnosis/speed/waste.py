@@ -1,16 +1,12 @@
 """Find time that all ranks lose alike: to compiling again, input, garbage collection and their own Python."""
 
-from collections import Counter
-from collections.abc import Sequence
-
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, Ledger, SpeedFinding
+from gpuprof_analysis.diagnosis.speed import noise, own_python, wording
+from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.window import RANKS_ASKED, Window
 from gpuprof_protos.formats.ledger import COMPILE
-from gpuprof_protos.formats.vitals import FORWARD, GC, INPUT, OTHER, WAIT
-from gpuprof_protos.text.frames import Location
+from gpuprof_protos.formats.vitals import GC, INPUT, OTHER, WAIT
 from gpuprof_protos.text.units import format_seconds
 
 _ADVICE = {
@@ -19,10 +15,6 @@ _ADVICE = {
     OTHER: "do that work less often, or on another thread",
 }
 _COLLECT_LESS = "call gc.collect() only every few hundred steps"
-# A count of samples is good to its square root, and this one is three times that.
-_FEWEST_SAMPLES = 9
-# A line that is inside torch for more times its own time than this is there to run the model.
-_MOST_IN_CALLS = 2
 
 
 def find_recompilation(window: Window, account: Account) -> None:
@@ -48,36 +40,21 @@ def find_recompilation(window: Window, account: Account) -> None:
 
 def find_waste(window: Window, account: Account) -> None:
     ledgers = window.table.ledgers[:: 1 + len(window.own) // RANKS_ASKED]
-    for phase in (INPUT, GC, OTHER):
-        if phase != OTHER and not noise.costs_enough(
-            window.own[..., phase].sum(0).max(), window.step_seconds
-        ):
-            continue
-        lines = sum(
-            (wording.lines_seen(ledger, phase, exactly=True) for ledger in ledgers),
-            Counter[Location | None](),
-        )
-        sampled = sum(ledger.notes.sampled_seconds for ledger in ledgers) or 1.0
-        better = _without_shared(window, phase)
-        if phase == OTHER:
-            share = lines.total() / sampled
-            samples = share * sum(ledger.notes.samples for ledger in ledgers)
-            is_shared = min(wording.share_seen(ledger, OTHER) for ledger in ledgers) > share / 3
-            if samples < _FEWEST_SAMPLES or not is_shared or window.table.hides_waits:
-                continue
-            seconds = share * window.usual_seconds
-            whole = seconds + _in_calls_of(lines, ledgers) / sampled * window.usual_seconds
-            seconds = whole if _fills_its_phase(window, whole) else seconds
-            # Most samples are then from before, and would understate it.
-            if not (window.noise.one_look or _fills_its_phase(window, seconds)) and _has_just_slowed(window):
-                account.unseen.append("steps have just become slower; try again shortly")
-                continue
-            better = _without_own_python(window, seconds)
+    sampled = sum(ledger.notes.sampled_seconds for ledger in ledgers) or 1.0
+
+    def judge(phase: int, lines: own_python.Lines, better: Floats) -> None:
         # A lack of CPUs stretches all phases alike, and only by chance adds a whole wait to a short one.
         doubt = min(window.doubt, noise.SCHEDULER_SECONDS)
         if window.noise.is_real(gain := window.gain(better), window.step_seconds, allowance=doubt):
             account.findings.append(_explain(window, phase, float(window.noise.level(gain)), lines, sampled))
             window.own = better
+
+    for phase in (INPUT, GC):
+        if noise.costs_enough(window.own[..., phase].sum(0).max(), window.step_seconds):
+            seen = (wording.lines_seen(ledger, phase, exactly=True) for ledger in ledgers)
+            judge(phase, sum(seen, own_python.Lines()), _without_shared(window, phase))
+    if found := own_python.shared_by(ledgers, window, account):
+        judge(OTHER, *found)
     least_wait = float(window.noise.level(window.times[..., WAIT].min(0)))
     if (
         len(window.own) > 1
@@ -86,22 +63,6 @@ def find_waste(window: Window, account: Account) -> None:
     ):
         waited = wording.a_step(least_wait, window.step_seconds)
         account.remarks.append(f"even the last rank waits for communication for {waited}")
-
-
-def _in_calls_of(lines: Counter[Location | None], ledgers: Sequence[Ledger]) -> float:
-    """The seconds for which samples found these same lines inside torch.
-
-    The agent gets the GIL when a call lets go of it, so Python between many short calls is often seen in one.
-    """
-    seen = sum(
-        (wording.lines_seen(each, FORWARD, exactly=True) for each in ledgers), Counter[Location | None]()
-    )
-    return sum(min(seen[line], _MOST_IN_CALLS * seconds) for line, seconds in lines.items() if line)
-
-
-def _has_just_slowed(window: Window) -> bool:
-    walls = window.times.sum(-1).mean(0)
-    return bool(noise.has_begun(walls - np.median(walls[: len(walls) // 4 + 1]), window.step_seconds))
 
 
 def _without_shared(window: Window, phase: int) -> Floats:
@@ -115,27 +76,8 @@ def _without_shared(window: Window, phase: int) -> Floats:
     return better
 
 
-def _fills_its_phase(window: Window, sampled_seconds: float) -> bool:
-    """Whether the measured phase is the price of the job's own Python. Samples are few, so half will do."""
-    return window.ledger(0).marks_forward and sampled_seconds > float(window.own[..., OTHER].mean()) / 2
-
-
-def _without_own_python(window: Window, sampled_seconds: float) -> Floats:
-    """The own times less what stack samples found in the job's own Python, outside the model.
-
-    The rest of that phase is torch's work, such as clipping gradients. On a GPU, Python costs only while the
-    device has nothing to do, which shows only where the forward pass has a mark of its own.
-    """
-    ledger, better = window.table.ledgers[0], window.own.copy()
-    if ledger.marks_forward or not ledger.on_gpu:
-        phase = OTHER if ledger.marks_forward else FORWARD
-        share = sampled_seconds / max(float(window.own[..., phase].mean()), 1e-9)
-        better[..., phase] *= 0 if _fills_its_phase(window, sampled_seconds) else max(0.0, 1 - share)
-    return better
-
-
 def _explain(
-    window: Window, phase: int, cost: float, lines: Counter[Location | None], sampled: float
+    window: Window, phase: int, cost: float, lines: own_python.Lines, sampled: float
 ) -> SpeedFinding:
     what = "the job's own Python, outside the model," if phase == OTHER else wording.PHASE_NAMES[phase]
     summary = f"{what} takes {wording.a_step(cost, window.step_seconds)}" + " on every rank" * (
