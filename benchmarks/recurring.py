@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from benchmarks.diagnosis import MOST_COST_ERROR, SEED
 from benchmarks.figure import Figure
+from gpuprof_daemon.diagnosis.result import Diagnosis
 from tests.support.machine import Machine
 from tests.support.recurring import ALL, IN_TURN, Recurring
 
@@ -46,16 +47,20 @@ def _draw(choices: random.Random, periods: range) -> Recurring:
 
 def _judge(delay: Recurring) -> str:
     diagnosis, cost = delay.diagnose()
+    return judge(delay, diagnosis, delay.culprits, delay.phase, cost)
+
+
+def judge(case: object, diagnosis: Diagnosis, culprits: list[int], phase: str, cost: float) -> str:
     findings = diagnosis.findings
     happened = (
-        any(set(each.ranks) - set(delay.culprits) for each in findings),
+        any(set(each.ranks) - set(culprits) for each in findings),
         diagnosis.verdict == "healthy",
         all(each.phase is None for each in findings),
-        [(each.ranks, each.phase) for each in findings] != [(delay.culprits, delay.phase)],
+        [(each.ranks, each.phase) for each in findings] != [(culprits, phase)],
         any(abs(each.seconds_per_step / cost - 1) > MOST_COST_ERROR for each in findings),
         True,
     )
     outcome = list(LIMITS)[happened.index(True)]
     if LIMITS[outcome] == 0 or os.environ.get("VERBOSE"):
-        print(f"       {outcome}: {delay} {cost:.4f} {[each.summary for each in findings]}", flush=True)
+        print(f"       {outcome}: {case} {cost:.4f} {[each.summary for each in findings]}", flush=True)
     return outcome

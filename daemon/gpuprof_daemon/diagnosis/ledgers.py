@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprof_analysis.diagnosis.speed.engine import WINDOW_SECONDS
 from gpuprof_analysis.diagnosis.speed.ledger import COLUMNS, Flags, Floats, Ints, Ledger
+from gpuprof_analysis.diagnosis.speed.window import WINDOW_SECONDS
 from gpuprof_daemon.diagnosis.state import Captured, RankState, latest
 from gpuprof_daemon.json_data import decode_json
 from gpuprof_protos.formats import ledger as page_ledger

@@ -93,6 +93,8 @@ class Notes:
     """The length of a usual step's phases at whose end the GPU had run out of work."""
     milestones: Milestones = field(default_factory=dict)
     """The latest, and those on either side of slow steps."""
+    work_levels: list[tuple[int, float]] = field(default_factory=list)
+    """Each time that the mean work changed lately: the step by which it had, and the new mean."""
     earlier: list[Entry] = field(default_factory=list)
     """Only in a trace: the last steps that were measured before its window."""
     model: str = ""

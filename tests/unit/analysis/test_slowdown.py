@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpuprof_analysis.diagnosis.speed.slowdown import find_rise
+from gpuprof_analysis.diagnosis.speed.rises import find_rise
 from gpuprof_protos.formats.vitals import PHASES, Span
 
 STEADY = [(10, 0.103), (10, 0.104)] * 4 + [(10, 0.105), (10, 0.104), (10, 0.106)] * 2 + [(27, 0.105)]

@@ -172,6 +172,16 @@ def test_own_python_is_priced_with_the_short_calls_that_its_line_makes(line_in_t
     assert only_finding([report]).seconds_per_step == pytest.approx(cost, rel=0.1)
 
 
+@pytest.mark.parametrize(("samples", "verdict"), [(15, "too_little_data"), (40, "problem")])
+def test_own_python_is_not_cleared_by_dropping_its_samples_and_its_calls_help_to_name_it(samples, verdict):
+    (report,) = simulate(1, 200, lambda *_: {"other": 0.05}, scale=3)
+    notes = {"locations": ["log (/job/a.py:7)"], "sampled_seconds": 20, "samples": samples}
+    notes["sightings"] = [[0, 0, OTHER, 2.2], [0, 0, FORWARD, 4.4]]
+    report.ledger_notes_json = json.dumps(json.loads(report.ledger_notes_json) | notes).encode()
+
+    assert diagnose([report]).verdict == verdict
+
+
 def test_own_python_that_a_measured_phase_prices_stays_a_finding_while_the_pace_wavers():
     (report,) = simulate(1, 200, lambda _, step: {"other": 0.04, "backward": 0.03 * (step > 193)}, scale=3)
     notes = {"locations": ["log (/job/a.py:7)"], "sightings": [[0, 0, OTHER, 5]]}

@@ -1,9 +1,11 @@
 """Jobs that are slower for many steps on end, recover, and then do it again."""
 
+import json
 import random
 
 import pytest
 
+from gpuprof_protos.formats.vitals import INPUT
 from tests.support.recurring import IN_TURN, Recurring
 from tests.support.simulated import diagnose, only_finding, simulate
 
@@ -64,6 +66,32 @@ def test_a_spell_that_does_not_end_is_a_steady_fault():
     finding = only_finding(simulate(3, 560, extra, scale=2))
 
     assert (finding.kind, finding.seconds_per_step) == ("straggler", pytest.approx(0.12, rel=0.1))
+
+
+@pytest.mark.parametrize(("length", "period", "seconds"), [(8, 80, 0.3), (40, 160, 0.06)])
+def test_earlier_spells_do_not_hide_a_slowdown_that_has_outlasted_them(length, period, seconds):
+    def extra(rank, step):
+        return {
+            "input": seconds * (rank == 1 and step % period < length),
+            "wait": 0.04 * (step > 7.5 * period),
+        }
+
+    findings = diagnose(simulate(3, 9 * period - 5, extra, scale=2)).findings
+
+    (slowdown,) = (each for each in findings if each.kind == "slowdown")
+    assert (slowdown.phase, slowdown.seconds_per_step) == ("wait", pytest.approx(0.08, rel=0.15))
+
+
+def test_a_spell_in_progress_is_not_reported_again_as_a_slowdown():
+    assert only_finding(with_spells(40, 400, 0.3, 1638, who=None, phase="wait", scale=3)).kind == "spike"
+
+
+def test_spells_get_the_function_that_the_usual_samples_found_in_their_phase():
+    reports = with_spells(16, 80, 0.06, 700)
+    notes = {"locations": ["read (/job/a.py:7)"], "sightings": [[0, 0, INPUT, 2]], "sampled_seconds": 20}
+    reports[1].ledger_notes_json = json.dumps(json.loads(reports[1].ledger_notes_json) | notes).encode()
+
+    assert only_finding(reports).location.function == "read"
 
 
 def test_batches_that_are_sorted_by_length_make_no_spells():

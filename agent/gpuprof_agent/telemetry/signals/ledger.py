@@ -7,6 +7,7 @@ from gpuprof_agent.runtime import gpu
 from gpuprof_agent.telemetry.attention import LEAST_DELAY_SECONDS
 from gpuprof_agent.telemetry.phases import probes
 from gpuprof_agent.telemetry.signal import Signal, Training
+from gpuprof_agent.telemetry.work_log import WorkLog
 from gpuprof_protos.formats import ledger
 from gpuprof_protos.formats.ledger import (
     COMPILE,
@@ -43,6 +44,7 @@ class Ledger(Signal):
         super().__init__(training)
         self._recent: deque[bytes] = deque(maxlen=ledger.MOST_RECENT)
         self._slow: dict[int, _SlowStep] = {}
+        self._work = WorkLog()
         self._delays: list[_Delay] = []
         self._usual = (0.0,) * len(PHASES)
         self._seen = self._offset = self._shift = self._pages_owed = 0
@@ -65,6 +67,7 @@ class Ledger(Signal):
         if self._offset < offset or self._shift != shift:  # The old numbers now mean other steps.
             self._recent.clear()
             self._slow.clear()
+            self._work = WorkLog()
         draft.notes.first_step = self._steps.number_of(1)
         self._add_slow_steps(draft)
         for entry in draft.measured:
@@ -74,6 +77,9 @@ class Ledger(Signal):
                 self._slow[entry.step] = slow._replace(packed=packed)
             elif sum(entry.phases) < SLOW_FACTOR * draft.typical_seconds:
                 self._usual = entry.phases
+            if entry.work and entry.step not in draft.pauses:
+                self._work.add(entry.step, entry.work)
+        draft.notes.work_levels = list(self._work.levels)
         # The one that costs least for its age goes, so that a long pause outlasts many hiccups.
         while len(self._slow) > ledger.MOST_SLOW:
             now = self._steps.number + 1

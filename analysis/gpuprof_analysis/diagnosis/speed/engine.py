@@ -1,26 +1,22 @@
 """From the ledgers of one job to its findings, each with what removing its cause would gain."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed import borderline, slow_steps, slowdown, spikes, steady
+from gpuprof_analysis.diagnosis.speed import borderline, rises, slow_steps, slowdown, spikes, steady
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.losses import Loss
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, Noise, costs_enough
 from gpuprof_analysis.diagnosis.speed.pipelines import Pipeline, find_pipeline
 from gpuprof_analysis.diagnosis.speed.spells import TIMES_FOR_A_RATE
 from gpuprof_analysis.diagnosis.speed.table import Table
-from gpuprof_analysis.diagnosis.speed.window import Window
+from gpuprof_analysis.diagnosis.speed.window import WINDOW_SECONDS, WINDOW_STEPS, Window
 from gpuprof_analysis.diagnosis.speed.wording import a_step, ranks_are
 from gpuprof_protos.formats.vitals import WAIT
-from gpuprof_protos.grouping import group_by
+from gpuprof_protos.grouping import flat, group_by
 from gpuprof_protos.text.ranks import name_ranks
 
-# The window is the longer of these. A steady fault is named when it fills four fifths of that, which with
-# the heartbeat's delay is within 15 s or 20 steps.
-WINDOW_SECONDS, WINDOW_STEPS = 10.0, 16
 # On a shared machine a lack of CPUs comes and goes, so it is a finding only once it has lasted.
 _PASSING_SECONDS = 60.0
 
@@ -76,6 +72,7 @@ def _merge(part: Account, account: Account) -> None:
     account.unseen += [each for each in part.unseen if each not in account.unseen]
     account.remarks += [each for each in part.remarks if each not in account.remarks]
     account.pause_shares |= part.pause_shares
+    account.slow_seconds |= part.slow_seconds
     account.newly_late |= part.newly_late
     account.has_unpriced_work |= part.has_unpriced_work
     account.doubted, account.suspected = part.doubted or account.doubted, part.suspected or account.suspected
@@ -113,9 +110,12 @@ def _account_for_group(ledgers: Sequence[Ledger], pipeline: Pipeline | None, noi
         _note_unexplained_spells(slow, steps_in_window, window, account)
     if not (account.findings or account.unseen or noise.one_look):
         _note_mixed_slow_steps(losses, steps_in_window, window, account)
-    account.is_in_spell = any(each.kind == "spike" for each in account.findings) and any(
-        spell.last_step >= usual[-1] - WINDOW_STEPS for spell in slow.spells
-    )
+    lost = table.times[0, is_slow].sum(-1) - table.usual_wall[0]
+    account.slow_seconds = dict(zip(table.steps[is_slow].tolist(), lost.tolist(), strict=True))
+    named = set(flat(each.slow_steps for each in account.findings))
+    if any(loss.steps > 1 and loss.step in named for loss in losses):
+        since = table.steps[-1] - max(WINDOW_STEPS, steps_in_window)
+        account.is_in_spell = any(spell.last_step >= since for spell in slow.spells)
     return account
 
 
@@ -175,13 +175,10 @@ def _note_mixed_slow_steps(losses: list[Loss], least_steps: float, window: Windo
 
 def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str) -> None:
     """Date the findings that came with a rise in step time, or add one for a rise that none explains."""
-    if account.is_in_spell or not (spans := ledgers[0].history()):
-        return
-    window_steps = max(
-        WINDOW_STEPS, math.ceil(WINDOW_SECONDS / np.median([span.typical_seconds for span in spans[-5:]]))
-    )
     has_slow_steps = any(each.kind == "spike" for each in account.findings)
-    if (rise := slowdown.find_rise(spans, window_steps, has_slow_steps=has_slow_steps)) is None:
+    if account.is_in_spell or not (
+        rise := rises.rise_of(ledgers[0], account.slow_seconds, has_slow_steps=has_slow_steps)
+    ):
         return
     causes = [each for each in account.findings if _came_with(each, rise, ledgers)]
     if sum(each.seconds_per_step or 0 for each in causes) > rise.cost / 3:
@@ -200,7 +197,8 @@ def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str
         )
     # Comparing a rank with its peers says more than its past does, so that is waited for.
     is_pending = finding and finding.ranks and account.newly_late
-    if finding is None or ((finding.cause == "cpu" or is_pending) and rise.lasted_seconds < _PASSING_SECONDS):
+    may_pass = (is_pending or (finding and finding.cause == "cpu")) and rise.lasted_seconds < _PASSING_SECONDS
+    if finding is None or may_pass or (rise.may_be_luck and finding is not doubted):
         account.unseen.append(f"{rise}; it is too soon to say why, so try again within a minute")
         return
     for same in [
@@ -214,18 +212,18 @@ def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str
         account.has_unpriced_work = False
 
 
-def _came_with(finding: SpeedFinding, rise: slowdown.Rise, ledgers: Sequence[Ledger]) -> bool:
+def _came_with(finding: SpeedFinding, rise: rises.Rise, ledgers: Sequence[Ledger]) -> bool:
     """Whether the finding can be the rise's cause. A rank that was just as slow before it cannot."""
     if finding.kind == "spike":  # Only frequent slow steps can move the typical one.
         since = [step for step in finding.slow_steps[-WINDOW_STEPS:] if step >= rise.first_step]
         return len(since) > 1 and bool(np.median(np.diff(since)) <= slow_steps.FREQUENT_GAP)
     if finding.kind != "straggler" or finding.rotating:
         return finding.kind == "straggler" or finding.reason == "recompilation"
-    grown = slowdown.own_growth(rise, next(each for each in ledgers if each.rank == finding.ranks[0]))
+    grown = slowdown.growth_beyond_peers(rise, finding.ranks, ledgers)
     return grown is None or grown > rise.cost / 3
 
 
-def _date(finding: SpeedFinding, rise: slowdown.Rise) -> SpeedFinding:
+def _date(finding: SpeedFinding, rise: rises.Rise) -> SpeedFinding:
     finding.since_step = rise.first_step
     finding.evidence.append(str(rise))
     return finding

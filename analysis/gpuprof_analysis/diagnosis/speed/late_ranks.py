@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, Ints, SpeedFinding
-from gpuprof_analysis.diagnosis.speed.slowdown import FEWEST_SPANS
+from gpuprof_analysis.diagnosis.speed.rises import FEWEST_SPANS
 from gpuprof_analysis.diagnosis.speed.window import Window
 from gpuprof_protos.formats.vitals import BACKWARD, FORWARD, GC, OPTIMIZER, OTHER, PHASES, WAIT
 from gpuprof_protos.grouping import group_by

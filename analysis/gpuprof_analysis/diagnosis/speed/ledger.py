@@ -80,4 +80,6 @@ class Account:
     """The latest steps are slow for a cause that comes and goes, and has its finding."""
     remarks: list[str] = field(default_factory=list)
     pause_shares: dict[str, float] = field(default_factory=dict)
+    slow_seconds: dict[int, float] = field(default_factory=dict)
+    """What each rare slow step or pause took beyond a usual step."""
     mean_step_seconds: float | None = None

@@ -9,6 +9,8 @@ from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats
 
 LEAST_SHARE = 0.05
 """Of a step. A smaller gain is seldom worth a change to a running job."""
+SLOWER_IN_A_SPELL = 4 * LEAST_SHARE
+"""Spells that fill a quarter of the steps must be this much slower to cost what a finding does."""
 # Steps this short are mostly the interpreter's, and differ by as much with the state of the caches.
 _LEAST_SECONDS = 0.001
 SCHEDULER_SECONDS = 0.008
@@ -72,6 +74,12 @@ class Noise:
         return np.asarray(is_large & is_beyond & recurs)
 
 
+def is_mostly_positive(series: Floats) -> bool:
+    """Whether more than half of the steps lose time, beyond chance. How much each loses plays no part."""
+    odds = statistics.NormalDist().inv_cdf(1 - _CHANCE_OF_FALSE_ALARM)
+    return bool(np.sign(series).sum() > odds * np.sqrt(len(series)))
+
+
 def since_change(series: Floats) -> Floats:
     """The steps since the last clear change in their level."""
     while (count := len(series)) > FEWEST_STEPS and (spread := _spread_of_sums(series)):
@@ -92,6 +100,11 @@ def _spread_of_sums(series: Floats) -> float:
         return float(series.std())
     of_runs = np.sqrt(np.mean((sums[FEWEST_STEPS:] - sums[:-FEWEST_STEPS]) ** 2) / (2 * FEWEST_STEPS))
     return float(min(series.std(), _DOUBT_OF_RUNS * of_runs))
+
+
+def is_uneven(walls: Floats, step_seconds: float) -> bool:
+    """Whether neighbouring steps differ by enough to hide a finding. A change of pace alone does not."""
+    return bool(costs_enough(float(np.abs(np.diff(walls)).mean()) / 2, step_seconds))
 
 
 def has_begun(series: Floats, step_seconds: float) -> Flags:

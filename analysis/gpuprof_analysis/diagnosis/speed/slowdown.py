@@ -1,94 +1,21 @@
-"""Set a job beside its own past: since which step it has been slower, and what grew."""
+"""Say what grew with a rise in a job's step time, and on which ranks."""
 
-import itertools
 import statistics
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
 from gpuprof_analysis.diagnosis.speed.ledger import Floats, Ledger, SpeedFinding
-from gpuprof_protos.formats.ledger import SLOW_FACTOR
+from gpuprof_analysis.diagnosis.speed.rises import Rise
 from gpuprof_protos.formats.vitals import FORWARD, INPUT, OTHER, PHASES, WAIT, Span
 from gpuprof_protos.text.ranks import name_ranks
 from gpuprof_protos.text.units import format_seconds
 
-# A past is a few separate looks at the job, so that its spread is known, and so is the time since.
-FEWEST_SPANS = 4
 # Ranks that wait for each other have the same step times, and a few of them show what grew.
 _RANKS_ASKED = 16
-
-
-@dataclass(frozen=True)
-class Rise:
-    first_step: int
-    before: float
-    after: float
-    lasted_seconds: float
-    fills_window: bool
-
-    @property
-    def cost(self) -> float:
-        return self.after - self.before
-
-    def __str__(self) -> str:
-        return (
-            f"steps have taken {format_seconds(self.after)} since about step {self.first_step}, "
-            f"and took {format_seconds(self.before)} before"
-        )
-
-
-def find_rise(spans: Sequence[Span], window_steps: int, *, has_slow_steps: bool = False) -> Rise | None:
-    """A rise of the latest steps above the slow end of the job's earlier ones.
-
-    Slow steps that have a finding of their own are in the mean step, but are no part of the rise.
-    """
-    counts = list(itertools.accumulate(span.steps for span in reversed(spans)))
-    start = len(spans) - 1 - int(np.searchsorted(counts, window_steps / 2))
-    if start < FEWEST_SPANS:
-        return None
-    level = quantile(spans[start:], 0.5)
-    start = _onset(spans, quantile(spans[:start], 0.1), level)
-    start = _onset(spans, quantile(spans[:start], 0.5), level) if start else 0
-    before, after = spans[:start], spans[start:]
-    if len(before) < FEWEST_SPANS or not after:
-        return None
-    recent = after[-max(1 + int(np.searchsorted(counts, window_steps)), FEWEST_SPANS) :]
-    # The median alone would flip where long and short steps alternate, and the mean would follow pauses.
-    for pace in (_typical, _mean):
-        series = np.minimum(list(map(pace, recent)), SLOW_FACTOR * level) - min(
-            quantile(before, 0.8, pace), SLOW_FACTOR * quantile(before, 0.5)
-        )
-        if not noise.Noise().is_real(series, level):
-            return None
-    steps, lasted = sum(span.steps for span in after), sum(span.seconds for span in after)
-    fills_window = steps >= window_steps and len(after) >= FEWEST_SPANS
-    # Where long and short steps alternate, the typical one can be above every mean, or below.
-    highest = max(map(_mean, recent))
-    now = min(quantile(recent, 0.5), highest)
-    rise = Rise(after[0].first_step, quantile(before, 0.5), now, lasted, fills_window)
-    # A few long spans that were a little slow can outweigh the short ones of a far larger rise.
-    if (newest := min(*map(_typical, after[-2:]), highest)) - rise.after > max(
-        rise.cost, noise.LEAST_SHARE * newest
-    ):
-        start = max(_onset(spans, rise.after, newest), start)
-        lasted = sum(span.seconds for span in spans[start:])
-        return Rise(spans[start].first_step, quantile(spans[:start], 0.5), newest, lasted, fills_window=False)
-    # Spans get shorter when the pace changes, so most of them can be slow before most steps are.
-    if not noise.costs_enough(rise.cost, rise.after):
-        return None
-    # What lifted the mean above the typical step before, such as logging, may still do so.
-    lowest = min(map(_mean, recent[1:] or recent)) - max(quantile(before, 0.5, _mean) - rise.before, 0.0)
-    return rise if has_slow_steps else replace(rise, after=max(rise.after, lowest))
-
-
-def _onset(spans: Sequence[Span], usual: float, level: float) -> int:
-    """The split with the least squares, if steps took one of these times before it and the other after."""
-    middle = max((usual + level) / 2, level * (1 - 2 * noise.LEAST_SHARE))
-    reach = max(level - middle, 0.0)
-    gains = [span.steps * min(max(span.typical_seconds - middle, -reach), reach) for span in spans]
-    return int(np.argmin([0.0, *itertools.accumulate(gains)]))
+# As many as a rise among uneven steps is priced by, and few enough to follow a ramp.
+_STEPS_FOR_WORK = 64
 
 
 def explain(
@@ -106,8 +33,9 @@ def explain(
     before, after = (np.median(side, axis=0) for side in zip(*grown.values(), strict=True))
     # The phases of a span include its slow steps, so what the usual steps have shown comes first.
     growth = (after - before)[: len(PHASES)]
+    surely = np.where(growth >= min(rise.cost / 3, growth.max()), _sure_growth(rise, few), -np.inf)
     known = np.array([name in wasted for name in PHASES]) & (growth > rise.cost / 2)
-    phase = int((growth * known if known.any() else growth).argmax())
+    phase = int((growth * known if known.any() else surely).argmax())
     if phase == WAIT and len(few) < len(ledgers):  # They may wait for one of the rest.
         grown = _growth(rise, ledgers)
     if not known.any() and (culprit := _ranks_behind(rise, grown, ledgers[0])):
@@ -126,38 +54,83 @@ def explain(
         wording.point_at(finding, lines, notes.sampled_seconds * rise.cost / rise.after / 3)
         if finding.location and seen_in == OTHER:
             finding.cause, finding.phase = "unknown", PHASES[OTHER]
+    _compare_batches(finding, rise, few)
     return finding
 
 
-def own_growth(rise: Rise, ledger: Ledger) -> float | None:
-    """By how much the rank's time outside its waits grew with the rise, if that was measured."""
-    for before, after in _growth(rise, [ledger]).values():
-        return float(np.delete((after - before)[: len(PHASES)], WAIT).sum())
-    return None
+def _compare_batches(finding: SpeedFinding, rise: Rise, ledgers: Sequence[Ledger]) -> None:
+    if not (sides := list(filter(None, (_work_on_both_sides(rise, ledger) for ledger in ledgers)))):
+        return
+    before, after = np.mean(sides, axis=0).tolist()
+    # Time can follow the square of a batch's size, and that size is known only roughly.
+    if after / before - 1 > max(rise.cost / rise.before / 3, noise.LEAST_SHARE):
+        finding.evidence.append(f"its batches are {after / before:.2g} times as large as before")
+        finding.reason = "more_work" if finding.cause == "compute" else None
+    elif finding.cause == "compute":
+        finding.evidence.append("the sizes of its batches do not explain that")
+
+
+def _work_on_both_sides(rise: Rise, ledger: Ledger) -> tuple[float, float] | None:
+    earlier = [work for step, work in ledger.notes.work_levels if step < rise.first_step and work > 0]
+    since = ledger.work[(ledger.steps >= rise.first_step) & (ledger.work > 0) & (ledger.pauses == 0)]
+    return (earlier[-1], float(since[-_STEPS_FOR_WORK:].mean())) if earlier and len(since) else None
+
+
+def growth_beyond_peers(rise: Rise, ranks: Sequence[int], ledgers: Sequence[Ledger]) -> float | None:
+    """By how much more the first rank's own time grew than that of ranks not listed, if that was measured.
+
+    Which steps happened to be measured moves all ranks' times alike.
+    """
+    peers = [each for each in ledgers if each.rank not in ranks][:_RANKS_ASKED]
+    grown = _growth(rise, [*(each for each in ledgers if each.rank == ranks[0]), *peers])
+    own = {rank: _own(after - before) for rank, (before, after) in grown.items()}
+    return own.pop(ranks[0]) - statistics.median(own.values() or [0.0]) if ranks[0] in own else None
+
+
+def _own(times: Floats) -> float:
+    return float(times[: len(PHASES)].sum() - times[WAIT])
 
 
 def _growth(rise: Rise, ledgers: Sequence[Ledger]) -> dict[int, tuple[Floats, Floats]]:
     """Each rank's usual phases, and then its delay for a CPU, before the rise and now."""
     grown = {}
     for ledger in ledgers:
-        spans = [span for span in ledger.history() if span.sampled_steps]
-        before = [span for span in spans if span.first_step + span.steps <= rise.first_step]
-        after = [span for span in spans if span.first_step >= rise.first_step][-12:]
-        if before and after:
-            grown[ledger.rank] = _usual(before), _usual(after)
+        if sides := _on_both_sides(rise, ledger):
+            grown[ledger.rank] = np.median(sides[0], axis=0), np.median(sides[1], axis=0)
     return grown
 
 
-def _usual(spans: Sequence[Span]) -> Floats:
-    rows = [(*span.phases, span.cpu_delay_seconds / span.steps) for span in spans]
-    return np.asarray(np.median(rows, axis=0))
+def _sure_growth(rise: Rise, ledgers: Sequence[Ledger]) -> Floats:
+    """Each phase's growth, less what it may owe to the luck of which steps were measured."""
+    grown = [
+        np.median(after, axis=0) - np.median(before, axis=0) - 2 * np.hypot(_doubt(before), _doubt(after))
+        for before, after in filter(None, (_on_both_sides(rise, ledger) for ledger in ledgers))
+    ]
+    return np.asarray(np.median(grown, axis=0)[: len(PHASES)])
+
+
+def _doubt(rows: Floats) -> Floats:
+    """About the standard error of their median."""
+    lower, upper = np.quantile(rows, [0.25, 0.75], axis=0)
+    return np.asarray((upper - lower) / np.sqrt(len(rows)))
+
+
+def _on_both_sides(rise: Rise, ledger: Ledger) -> tuple[Floats, Floats] | None:
+    spans = [span for span in ledger.history() if span.sampled_steps]
+    before = [span for span in spans if span.first_step + span.steps <= rise.first_step]
+    after = [span for span in spans if span.first_step >= rise.first_step][-12:]
+    return (_rows(before), _rows(after)) if before and after else None
+
+
+def _rows(spans: Sequence[Span]) -> Floats:
+    return np.array([(*span.phases, span.cpu_delay_seconds / span.steps) for span in spans])
 
 
 def _ranks_behind(rise: Rise, grown: dict[int, tuple[Floats, Floats]], ledger: Ledger) -> SpeedFinding | None:
     """Name the ranks whose own work grew while the others only wait longer. They need no peers for this."""
     growth = {rank: (after - before)[: len(PHASES)] for rank, (before, after) in grown.items()}
-    ranks = [rank for rank, each in growth.items() if each.sum() - each[WAIT] > rise.cost / 2 > each[WAIT]]
-    waiting = [rank for rank, each in growth.items() if each[WAIT] > rise.cost / 2]
+    ranks = [rank for rank, each in growth.items() if _own(each) > rise.cost / 2 > each[WAIT]]
+    waiting = [rank for rank, each in growth.items() if each[WAIT] > rise.cost / 2 > _own(each)]
     if not ranks or len(waiting) < len(ranks):
         return None
     phase = max((phase for phase in range(len(PHASES)) if phase != WAIT), key=growth[ranks[0]].__getitem__)
@@ -175,20 +148,3 @@ def _ranks_behind(rise: Rise, grown: dict[int, tuple[Floats, Floats]], ledger: L
 
 def _grew(name: str, before: float, after: float) -> str:
     return f"{name} grew from {format_seconds(float(before))} to {format_seconds(float(after))}"
-
-
-def _typical(span: Span) -> float:
-    return span.typical_seconds
-
-
-def _mean(span: Span) -> float:
-    return span.seconds / span.steps
-
-
-def quantile(spans: Sequence[Span], share: float, pace: Callable[[Span], float] = _typical) -> float:
-    """A quantile over steps, not spans, so that a pause weighs as one step."""
-    remaining = share * sum(span.steps for span in spans)
-    for span in sorted(spans, key=pace):
-        if (remaining := remaining - span.steps) <= 0:
-            return pace(span)
-    return statistics.fmean(map(pace, spans))

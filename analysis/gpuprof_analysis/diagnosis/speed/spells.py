@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints
-from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, LEAST_SHARE, costs_enough
-from gpuprof_analysis.diagnosis.speed.slowdown import quantile
+from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, SLOWER_IN_A_SPELL, costs_enough
+from gpuprof_analysis.diagnosis.speed.rises import quantile
 from gpuprof_analysis.diagnosis.speed.table import Table
 from gpuprof_analysis.diagnosis.speed.window import RANKS_ASKED
 from gpuprof_protos.formats.ledger import MOST_RECENT, SLOW_FACTOR
@@ -20,12 +20,12 @@ LONGEST_RUN = 4
 """One delay can reach other ranks a step or two later. More slow steps in a row are a change of pace."""
 TIMES_FOR_A_RATE = 3
 """Twice can be chance, so a rate is taken from the gaps only from the third time."""
-# Spells that fill a quarter of the steps must be this much slower to cost what a finding does.
-_SLOWER_BY = 4 * LEAST_SHARE
 # A rank that holds its pace adds a span this often. Only some of the spells that are shorter would fill one.
 _SPAN_SECONDS = 5.0
 # The shortest spell that sampling finds has five entries, and can reach one gap further at each end.
 _MOST_NOT_ENTERED = 1.5
+# It takes three to make a finding, which is then a one in a thousand chance.
+_CHANCE_OF_A_FALSE_SPELL = 0.1
 
 
 @dataclass
@@ -57,15 +57,15 @@ def find_spells(table: Table, walls: Floats, is_usual: Flags) -> list[Spell]:
     paces = np.median(measured), np.median(measured[-2 * FEWEST_STEPS :])
     pace = min(*map(float, paces), quantile(spans, 1 / 3) if is_even else np.inf)
     positions, is_calm = np.flatnonzero(is_usual), is_usual & table.shared
-    runs = [
-        positions[run] for run in _runs_above(walls[positions] / pace) if len(positions[run]) > LONGEST_RUN
-    ]
+    by_luck = _longest_by_luck(rises := walls[positions] / pace)
+    runs = [positions[run] for run in _runs_above(rises) if len(positions[run]) > by_luck]
     for run in runs:
         is_calm[run] = False
     mean = float(walls[is_calm].mean()) if is_calm.sum() >= FEWEST_STEPS else pace
     found = [spell for run in runs for spell in _in_entries(table, run, walls - mean)]
-    is_raised = walls > pace * (1 + _SLOWER_BY / 2)
-    for blurred in _in_history(spans if is_even else (), pace, mean):
+    is_raised = walls > pace * (1 + SLOWER_IN_A_SPELL / 2)
+    # Where a third of single steps are as slow, the typical one of a span often is by chance.
+    for blurred in _in_history(spans if is_even and by_luck < 1.5 * LONGEST_RUN else (), pace, mean):
         # Neighbouring spans can each hold a short spell of their own.
         seen = is_raised[(spell := _trimmed(blurred, table, is_raised)).holds(table)]
         if seen.sum() >= len(seen) * 3 / 4:
@@ -89,10 +89,24 @@ def lacked_cpus(spells: Sequence[Spell], table: Table) -> bool:
 
 def _runs_above(rises: Floats) -> Iterator[slice]:
     """A run ends only when half of its rise has gone, or jitter would cut one spell into many."""
-    edges = np.flatnonzero(np.diff(rises > 1 + _SLOWER_BY / 2, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(rises > 1 + SLOWER_IN_A_SPELL / 2, prepend=False, append=False))
     for start, stop in edges.reshape(-1, 2).tolist():
-        if np.median(rises[start:stop]) > 1 + _SLOWER_BY:
+        if np.median(rises[start:stop]) > 1 + SLOWER_IN_A_SPELL:
             yield slice(start, stop)
+
+
+def _longest_by_luck(rises: Floats) -> int:
+    """Where many steps outside the runs are slower too, so many of them can follow each other by chance."""
+    runs = list(_runs_above(rises))
+    # Before the first run the job may have had another pace.
+    first = next((run.start for run in runs if run.stop - run.start > LONGEST_RUN), 0)
+    is_raised = rises[first:] > 1 + SLOWER_IN_A_SPELL / 2
+    for longest in range(LONGEST_RUN, len(rises)):
+        in_runs = sum(run.stop - run.start for run in runs if run.stop - run.start > longest)
+        share = (is_raised.sum() - in_runs) / (len(is_raised) - in_runs + 1)
+        if len(rises) * share ** (longest + 1) < _CHANCE_OF_A_FALSE_SPELL:
+            return longest
+    return len(rises)
 
 
 def _in_entries(table: Table, run: Ints, lost: Floats) -> Iterator[Spell]:
@@ -111,7 +125,9 @@ def _in_history(spans: Sequence[Span], pace: float, mean: float) -> Iterator[Spe
     for run in _runs_above(np.array([span.seconds / span.steps / mean for span in spans])):
         first, last, seconds = spans[run][0], spans[run][-1], sum(span.seconds for span in spans[run])
         # A pause lifts only the mean step.
-        slower = sum(span.steps for span in spans[run] if span.typical_seconds > pace * (1 + _SLOWER_BY))
+        slower = sum(
+            span.steps for span in spans[run] if span.typical_seconds > pace * (1 + SLOWER_IN_A_SPELL)
+        )
         # A job that began slowly has not had a spell.
         if slower > LONGEST_RUN and run.start and seconds > _SPAN_SECONDS:
             lost = seconds - mean * sum(span.steps for span in spans[run])

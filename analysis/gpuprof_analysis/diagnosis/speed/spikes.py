@@ -48,9 +48,19 @@ def cost_per_step(losses: Sequence[Loss], table: Table, least_steps: float) -> f
 
 
 def _without_gaps(steps: list[int], table: Table) -> list[int]:
-    """The latest of these, since when the ledger has kept them all and not only those that were measured."""
+    """The latest of these, since when the ledger has kept them all.
+
+    Of older ones it has only those that were measured, or that another delay made longer than the rest.
+    """
     steps = steps[-MOST_TIMES_FOR_A_RATE:]
-    first = int(table.shared[np.searchsorted(table.steps, steps)].argmin())
+    if len(steps) <= TIMES_FOR_A_RATE:
+        return steps
+    at, gaps = np.searchsorted(table.steps, steps), np.diff(steps, append=steps[-1])
+    walls = table.times[0, at].sum(-1)
+    is_left_over = (gaps > _GAPS_TO_FORGET * np.median(gaps)) & (
+        walls > np.median(walls + table.usual_wall[0])
+    )
+    first = max(int(table.shared[at].argmin()), int(is_left_over.argmin()))
     return steps[first:] if len(steps) - first > TIMES_FOR_A_RATE else steps
 
 

@@ -24,7 +24,8 @@ def account_for(window: Window) -> tuple[Window, Account]:
     if window.noise.one_look and not account.findings:
         again = window.latest(len(window.steps), noise.Noise(one_look=True, is_lenient=True))
         account.suspected = next(iter(_find_causes(again).findings), None)
-    if window.noise.one_look or not (_is_uneven(window) or _hides_a_loss(window)):
+    walls = window.times.sum(-1).mean(0)
+    if window.noise.one_look or not (noise.is_uneven(walls, window.usual_seconds) or _hides_a_loss(window)):
         return window, account
     wide, wider = _look_back(window, window.noise)
     if wider.findings and all(_bears_out(wider, each, window) for each in account.findings):
@@ -60,12 +61,6 @@ def _seconds_of(finding: SpeedFinding, window: Window) -> Floats:
     named, others = (np.flatnonzero(each) for each in (is_named, ~is_named))
     seconds = window.seconds_ever(named, phases := slice(phase, phase + 1))
     return seconds - window.seconds_ever(others, phases) if len(others) else seconds
-
-
-def _is_uneven(window: Window) -> bool:
-    """Whether neighbouring steps differ by enough to hide a finding. A change of pace alone does not."""
-    differences = np.abs(np.diff(window.times.sum(-1).mean(0)))
-    return bool(noise.costs_enough(float(differences.mean()) / 2, window.usual_seconds))
 
 
 def _hides_a_loss(window: Window) -> bool:

@@ -1,5 +1,7 @@
 """The latest usual steps, from which each cause that is found is taken away before the next is sought."""
 
+import math
+
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed.fair_sample import balanced, true_mean
@@ -10,6 +12,13 @@ from gpuprof_protos.formats.vitals import WAIT
 
 # More would add time, and little to the mean.
 RANKS_ASKED = 8
+# The window is the longer of these. A steady fault is named when it fills four fifths of that, which with
+# the heartbeat's delay is within 15 s or 20 steps.
+WINDOW_SECONDS, WINDOW_STEPS = 10.0, 16
+
+
+def steps_in_window(step_seconds: float) -> int:
+    return max(WINDOW_STEPS, math.ceil(WINDOW_SECONDS / step_seconds))
 
 
 class Window:
