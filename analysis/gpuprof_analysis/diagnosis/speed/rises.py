@@ -59,15 +59,15 @@ def rise_of(ledger: Ledger, slow_seconds: Mapping[int, float], *, has_slow_steps
     spans = _without_slow_steps(spans, slow_seconds, were_always=not has_slow_steps)
     # The typical one of a few uneven steps says little, and jumps where they are of two lengths.
     for size in (each for each in _BLOCKS_OF_STEPS if FEWEST_SPANS * each >= window_steps):
-        blocks = [block._replace(typical_seconds=_mean(block)) for block in _in_blocks(spans, size)]
-        rise = find_rise(blocks, FEWEST_SPANS * size)
+        rise = find_rise(blocks := _by_their_means(spans, size), FEWEST_SPANS * size)
         if rise and rise.fills_window and _is_beyond_luck(rise, spans, walls):
             # The first may hold steps from before.
             since = [_mean(block) for block in blocks if block.first_step > rise.first_step]
             return replace(rise, after=statistics.fmean(since[-2 * FEWEST_SPANS :]))
     rise = find_rise(spans, window_steps, has_slow_steps=has_slow_steps)
-    if rise is None:
-        return None
+    if rise is None:  # Where batches are sorted only long blocks show a rise, and one is reason for doubt.
+        rise = find_rise(_by_their_means(spans, _BLOCKS_OF_STEPS[0]), 1)
+        return replace(rise, fills_window=False) if rise and _is_beyond_luck(rise, spans, walls) else None
     has_recurred = _was_as_slow(walls, int((ledger.steps[usual] >= rise.first_step).sum()), rise.cost)
     return replace(rise, may_be_luck=has_recurred or not _is_beyond_luck(rise, spans, walls))
 
@@ -165,6 +165,10 @@ def _without_slow_steps(
         first, end = np.searchsorted(steps, [span.first_step, span.first_step + span.steps])
         calm.append(span._replace(seconds=max(span.seconds - float(lost[end] - lost[first]), 1e-9)))
     return calm
+
+
+def _by_their_means(spans: Sequence[Span], size: int) -> list[Span]:
+    return [block._replace(typical_seconds=_mean(block)) for block in _in_blocks(spans, size)]
 
 
 def _in_blocks(spans: Sequence[Span], size: float) -> list[Span]:
