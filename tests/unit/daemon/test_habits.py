@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.habits import FAULTS, HABITS, Case
-from tests.support.simulated import only_finding, simulate
+from tests.support.simulated import diagnose, only_finding, simulate
 
 
 def assert_is_explained(case):
@@ -72,3 +72,29 @@ def test_a_slowdown_says_whether_batches_grew_long_after_the_ledger_forgot_them(
     finding = only_finding(simulate(2, 1000, extra, scale=3))
 
     assert (finding.kind, finding.reason, finding.evidence[-1]) == ("slowdown", reason, evidence)
+
+
+def after_two_faults(first, second):
+    def extra(rank, step):
+        return (first(rank) if step > 400 else {}) | (second if step > 700 else {})
+
+    return diagnose(simulate(3, 1000, extra, scale=3)).findings
+
+
+@pytest.mark.parametrize(
+    ("first", "kind"),
+    [(lambda rank: {"forward": 0.02 * (rank == 1)}, "straggler"), (lambda _: {"input": 0.02}, "bottleneck")],
+    ids=["straggler", "bottleneck"],
+)
+def test_a_slowdown_beside_another_finding_is_not_hidden_by_it_and_does_not_count_it_again(first, kind):
+    slowdown, other = after_two_faults(first, {"wait": 0.03})
+
+    assert (slowdown.kind, slowdown.phase, other.kind) == ("slowdown", "wait", kind)
+    assert slowdown.seconds_per_step == pytest.approx(0.09, rel=0.1)
+
+
+def test_a_slowdown_gives_each_phase_that_grew():
+    (finding,) = after_two_faults(lambda _: {"backward": 0.02}, {"wait": 0.03})
+
+    grown = [line.partition(" grew")[0] for line in finding.evidence]
+    assert grown == ["waiting for other ranks", "the backward pass"]

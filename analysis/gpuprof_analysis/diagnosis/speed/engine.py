@@ -181,10 +181,21 @@ def _compare_with_past(ledgers: Sequence[Ledger], account: Account, subject: str
     ):
         return
     causes = [each for each in account.findings if _came_with(each, rise, ledgers)]
-    if sum(each.seconds_per_step or 0 for each in causes) > rise.cost / 3:
-        _date(max(causes, key=lambda each: each.seconds_per_step or 0), rise)
-        return
     doubted, wasted = account.doubted, [each.phase for each in account.findings if each.kind == "bottleneck"]
+    if (counted := sum(each.seconds_per_step or 0 for each in causes)) > rise.cost / 3:
+        # A new finding is often priced too low, and what it leaves is then no second cause.
+        has_settled = rise.fills_window and rise.lasted_seconds > _PASSING_SECONDS
+        # After any other finding, all ranks' phases still hold some of its cost.
+        is_apart = all(each.kind == "straggler" and not each.rotating for each in causes)
+        if (
+            has_settled
+            and is_apart
+            and (rest := slowdown.explain_rest(rise, counted, ledgers, subject, wasted))
+        ):
+            account.findings.append(rest)
+        else:
+            _date(max(causes, key=lambda each: each.seconds_per_step or 0), rise)
+        return
     finding = slowdown.explain(rise, ledgers, subject, wasted) if rise.fills_window else None
     if not (rise.fills_window or ledgers[0].marks_forward):
         # Only stack samples price the job's own Python there, and many are from before the rise.

@@ -23,24 +23,64 @@ def explain(
 ) -> SpeedFinding:
     """A finding that says what grew. `wasted` has the phases in which all ranks are known to lose time."""
     few = ledgers[:: 1 + len(ledgers) // _RANKS_ASKED]
-    summary = f"{subject} is {wording.percent(rise.cost / rise.before)} slower: {rise}"
     if not (grown := _growth(rise, few)):
         finding = SpeedFinding(
-            "slowdown", [], "unknown", summary, [], "", rise.cost, since_step=rise.first_step
+            "slowdown", [], "unknown", _summary(rise, subject), [], "", rise.cost, since_step=rise.first_step
         )
         finding.evidence = ["no phases were measured both before and after"]
         return finding
-    before, after = (np.median(side, axis=0) for side in zip(*grown.values(), strict=True))
+    before, after = _of_most_ranks(grown)
+    growth, surely = (after - before)[: len(PHASES)], _sure_growth(rise, few)
     # The phases of a span include its slow steps, so what the usual steps have shown comes first.
-    growth = (after - before)[: len(PHASES)]
-    surely = np.where(growth >= min(rise.cost / 3, growth.max()), _sure_growth(rise, few), -np.inf)
-    known = np.array([name in wasted for name in PHASES]) & (growth > rise.cost / 2)
-    phase = int((growth * known if known.any() else surely).argmax())
+    is_wasted = np.array([name in wasted for name in PHASES])
+    known, is_large = is_wasted & (growth > rise.cost / 2), growth >= min(rise.cost / 3, growth.max())
+    phase = int(
+        (growth * known if known.any() else np.where(is_large, np.median(surely, axis=0), -np.inf)).argmax()
+    )
     if phase == WAIT and len(few) < len(ledgers):  # They may wait for one of the rest.
         grown = _growth(rise, ledgers)
     if not known.any() and (culprit := _ranks_behind(rise, grown, ledgers[0])):
         return culprit
-    finding = wording.new_finding("slowdown", [], phase, summary, rise.cost)
+    finding = _in_phase(rise, phase, few, subject)
+    for other in np.flatnonzero(surely.min(0) > rise.cost / 4).tolist():
+        if other != phase and is_wasted[other]:  # That has a finding of its own.
+            finding.seconds_per_step = max(
+                (finding.seconds_per_step or 0) - growth[other], growth[phase]
+            ).item()
+        elif other != phase:
+            finding.evidence.insert(1, _grew(wording.phase_name(other, few[0]), before[other], after[other]))
+    return finding
+
+
+def explain_rest(
+    rise: Rise, counted: float, ledgers: Sequence[Ledger], subject: str, wasted: Collection[str | None]
+) -> SpeedFinding | None:
+    """A finding for what all ranks lose alike, beyond the `counted` seconds that other findings explain."""
+    few, rest = ledgers[:: 1 + len(ledgers) // _RANKS_ASKED], rise.cost - counted
+    # It is the difference of two estimates, so it takes twice what a finding does.
+    if not noise.costs_enough(rest / 2, rise.after) or not len(surely := _sure_growth(rise, few)):
+        return None
+    shared = surely.min(0) * [name not in wasted for name in PHASES]
+    if shared.max() < rest / 3:
+        return None
+    finding = _in_phase(rise, int(shared.argmax()), few, subject)
+    finding.summary += f"; other findings explain {format_seconds(counted)} of that"
+    finding.seconds_per_step = rest
+    return finding
+
+
+def _summary(rise: Rise, subject: str) -> str:
+    return f"{subject} is {wording.percent(rise.cost / rise.before)} slower: {rise}"
+
+
+def _of_most_ranks(grown: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    before, after = np.median(list(grown.values()), axis=0)
+    return before, after
+
+
+def _in_phase(rise: Rise, phase: int, ledgers: Sequence[Ledger], subject: str) -> SpeedFinding:
+    before, after = _of_most_ranks(_growth(rise, ledgers))
+    finding = wording.new_finding("slowdown", [], phase, _summary(rise, subject), rise.cost)
     finding.since_step, finding.healthy_peer = rise.first_step, ledgers[0].rank
     finding.evidence = [_grew(wording.phase_name(phase, ledgers[0]), before[phase], after[phase])]
     # A rank that waits is not runnable, so what the others lack shows in its waits.
@@ -54,7 +94,7 @@ def explain(
         wording.point_at(finding, lines, notes.sampled_seconds * rise.cost / rise.after / 3)
         if finding.location and seen_in == OTHER:
             finding.cause, finding.phase = "unknown", PHASES[OTHER]
-    _compare_batches(finding, rise, few)
+    _compare_batches(finding, rise, ledgers)
     return finding
 
 
@@ -101,12 +141,12 @@ def _growth(rise: Rise, ledgers: Sequence[Ledger]) -> dict[int, tuple[Floats, Fl
 
 
 def _sure_growth(rise: Rise, ledgers: Sequence[Ledger]) -> Floats:
-    """Each phase's growth, less what it may owe to the luck of which steps were measured."""
+    """Each rank's growth in each phase, less what it may owe to the luck of which steps were measured."""
     grown = [
         np.median(after, axis=0) - np.median(before, axis=0) - 2 * np.hypot(_doubt(before), _doubt(after))
         for before, after in filter(None, (_on_both_sides(rise, ledger) for ledger in ledgers))
     ]
-    return np.asarray(np.median(grown, axis=0)[: len(PHASES)])
+    return np.array([each[: len(PHASES)] for each in grown])
 
 
 def _doubt(rows: Floats) -> Floats:
@@ -118,6 +158,8 @@ def _doubt(rows: Floats) -> Floats:
 def _on_both_sides(rise: Rise, ledger: Ledger) -> tuple[Floats, Floats] | None:
     spans = [span for span in ledger.history() if span.sampled_steps]
     before = [span for span in spans if span.first_step + span.steps <= rise.first_step]
+    # A job can have slowed more than once, and the rise is reckoned from one of its paces.
+    before = [span for span in before if span.typical_seconds < rise.before + rise.cost / 4] or before
     after = [span for span in spans if span.first_step >= rise.first_step][-12:]
     return (_rows(before), _rows(after)) if before and after else None
 
