@@ -1,5 +1,7 @@
 """Faults in jobs that also pause, or whose steps differ in length anyway."""
 
+import random
+
 import pytest
 
 from tests.support.habits import FAULTS, HABITS, Case
@@ -98,3 +100,14 @@ def test_a_slowdown_gives_each_phase_that_grew():
 
     grown = [line.partition(" grew")[0] for line in finding.evidence]
     assert grown == ["waiting for other ranks", "the backward pass"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_varied_batches_that_grow_are_named_as_the_reason_with_their_step(seed):
+    def extra(_, step):
+        work = random.Random(f"{seed} {step}").uniform(60, 140) * (1.5 if step > 250 else 1)
+        return {"work": work, "forward": 0.001 * work}
+
+    finding = only_finding(simulate(2, 600 + 20 * seed, extra))
+
+    assert (finding.reason, finding.since_step) == ("more_work", pytest.approx(250, abs=30))

@@ -55,15 +55,16 @@ def rise_of(ledger: Ledger, slow_seconds: Mapping[int, float], *, has_slow_steps
     walls = ledger.times[usual].sum(1)
     if not _is_uneven(walls, ledger.work[usual]):
         return find_rise(spans, window_steps, ledger, has_slow_steps=has_slow_steps)
+    # Spans are matched with steps by their numbers, which a job can set back.
+    set_back = np.flatnonzero(np.diff([span.first_step for span in spans]) <= 0)
+    spans = spans[int(set_back.max(initial=-1)) + 1 :]
     # Slow steps that have a finding may have begun at any time, and pauses were there from the start.
     spans = _without_slow_steps(spans, slow_seconds, were_always=not has_slow_steps)
     # The typical one of a few uneven steps says little, and jumps where they are of two lengths.
     for size in (each for each in _BLOCKS_OF_STEPS if FEWEST_SPANS * each >= window_steps):
-        rise = find_rise(blocks := _by_their_means(spans, size), FEWEST_SPANS * size)
+        rise = find_rise(_by_their_means(spans, size), FEWEST_SPANS * size)
         if rise and rise.fills_window and _is_beyond_luck(rise, spans, walls):
-            # The first may hold steps from before.
-            since = [_mean(block) for block in blocks if block.first_step > rise.first_step]
-            return replace(rise, after=statistics.fmean(since[-2 * FEWEST_SPANS :]))
+            return _sharpened(rise, spans, size)
     rise = find_rise(spans, window_steps, has_slow_steps=has_slow_steps)
     if rise is None:  # Where batches are sorted only long blocks show a rise, and one is reason for doubt.
         rise = find_rise(_by_their_means(spans, _BLOCKS_OF_STEPS[0]), 1)
@@ -128,6 +129,15 @@ def _is_uneven(walls: Floats, work: Floats) -> bool:
         return False
     is_varied = bool(work.all()) and work_fit.is_varied(work[None], work[None] > 0)
     return is_varied or noise.is_uneven(walls, float(walls.mean()))
+
+
+def _sharpened(rise: Rise, spans: Sequence[Span], size: int) -> Rise:
+    """Date a rise of blocks by the spans inside them, and price it by the mean of the latest."""
+    near = [span for span in spans if abs(span.first_step - rise.first_step) <= size]
+    excess = [span.seconds - span.steps * (rise.before + rise.after) / 2 for span in near[:-1]]
+    first_step = near[int(np.argmin([0.0, *itertools.accumulate(excess)]))].first_step
+    since = _in_blocks([span for span in spans if span.first_step >= first_step], size)[-2 * FEWEST_SPANS :]
+    return replace(rise, first_step=first_step, after=statistics.fmean(map(_mean, since)))
 
 
 def _is_beyond_luck(rise: Rise, spans: Sequence[Span], walls: Floats) -> bool:

@@ -111,9 +111,13 @@ def _compare_batches(finding: SpeedFinding, rise: Rise, ledgers: Sequence[Ledger
 
 
 def _work_on_both_sides(rise: Rise, ledger: Ledger) -> tuple[float, float] | None:
-    earlier = [work for step, work in ledger.notes.work_levels if step < rise.first_step and work > 0]
+    """The mean work that held for the most steps before the rise, and that of the latest steps."""
+    earlier = [(step, work) for step, work in ledger.notes.work_levels if step < rise.first_step and work > 0]
     since = ledger.work[(ledger.steps >= rise.first_step) & (ledger.work > 0) & (ledger.pauses == 0)]
-    return (earlier[-1], float(since[-_STEPS_FOR_WORK:].mean())) if earlier and len(since) else None
+    if not (earlier and len(since)):
+        return None
+    lengths = np.diff([float(step) for step, _ in earlier], append=rise.first_step)
+    return earlier[int(lengths.argmax())][1], float(since[-_STEPS_FOR_WORK:].mean())
 
 
 def growth_beyond_peers(rise: Rise, ranks: Sequence[int], ledgers: Sequence[Ledger]) -> float | None:
