@@ -104,6 +104,9 @@ FAMILIES |= {
     "delayed_actor": (2, 0.12, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
     "counted_tokens": (3, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_python"]),
     "mined_negatives": (2, 0.25, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
+    "bucketed": (2, 0.15, 0.0, [*ON_ONE_RANK, "more_work", "all_python"]),
+    "split_sequences": (3, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
+    "validated": (2, 0.2, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

@@ -579,3 +579,46 @@ def mined_negatives():
         (model(batch) @ torch.stack(hardest).T).logsumexp(1).mean().backward()
 
     train(model, work)
+
+
+def bucketed():
+    """All ranks cut a step's batch to the same one of four lengths, and rank 0 saves every 45 steps."""
+    model, loader = DistributedDataParallel(Block()), batches()
+
+    def work():
+        batch, share = next(loader), random.Random(plan.step).choice((0.7, 0.8, 0.9, 1))
+        model(batch[: round(share * len(batch))]).sum().backward()
+        if plan.step % 45 == 0:
+            if plan.rank == 0:
+                torch.save(model.state_dict(), plan.home / "checkpoint")
+                spend(6)
+            dist.barrier()
+
+    train(model, work)
+
+
+def split_sequences():
+    """Under FSDP2, the ranks swap parts of a summary of their rows between two blocks, and swap them back."""
+
+    class Swapping(Block):
+        def forward(self, inputs):
+            summary = (outputs := super().forward(inputs)).mean(0).repeat(plan.ranks, 1)
+            return outputs + all_to_all_single(torch.empty_like(summary), summary).mean(0)
+
+    train(fully_shard(nn.Sequential(*(fully_shard(Swapping(0.5)) for _ in range(2)))))
+
+
+def validated():
+    """DDP, which stops every 40 steps to score twelve batches of its own and to add up the ranks' scores."""
+    model, loader, held_out = DistributedDataParallel(Block()), batches(), torch.randn(12, 32, WIDTH)
+
+    @torch.no_grad()
+    def validate():
+        dist.all_reduce(sum(model.module(batch).mean() for batch in held_out))
+
+    def work():
+        model(next(loader)).sum().backward()
+        if plan.step % 40 == 0:
+            validate()
+
+    train(model, work)
