@@ -252,3 +252,18 @@ def test_a_sync_is_said_to_expose_slow_input_only_if_the_host_waits_long_in_it(s
     (finding,) = account_for([ledger], coupled=False).findings
 
     assert any("cannot hide" in line for line in finding.evidence) == is_blamed
+
+
+@pytest.mark.parametrize("late_ranks", [[1], [0, 1]], ids=["one rank", "all ranks"])
+@pytest.mark.parametrize("stray_step", [100, 140, 180])
+def test_a_sample_that_caught_one_slow_steps_usual_work_does_not_decide_the_line(late_ranks, stray_step):
+    slow_steps = range(100, 181, 20)
+    reports = simulate(
+        2, 190, lambda rank, step: {"other": 0.6 * (rank in late_ranks and step in slow_steps)}
+    )
+    notes = {"locations": ["main (/job/a.py:7)", "main (/job/a.py:9)"]}
+    notes["sightings"] = [[step, int(step == stray_step), OTHER, 0.6] for step in slow_steps]
+    for rank in late_ranks:
+        reports[rank].ledger_notes_json = json.dumps(notes).encode()
+
+    assert only_finding(reports).location.line == 7

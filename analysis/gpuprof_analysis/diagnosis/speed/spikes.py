@@ -91,8 +91,7 @@ def explain(losses: Sequence[Loss], cost: float, table: Table, step_seconds: flo
     finding = wording.new_finding("spike", table.ranks[rows] if sure else [], phase, summary, cost)
     if not (sure or rows) or (phase == WAIT and table.hides_waits):
         finding.cause, finding.phase = "unknown", None
-    finding.location = next((loss.location for loss in reversed(losses) if loss.location), None)
-    finding.location = finding.location or _function_at_edges(losses, table)
+    finding.location = _busiest_line(losses, rows, table) or _function_at_edges(losses, table)
     finding.rotating = len(finding.ranks) > max((len(loss.rows) for loss in sure), default=0)
     if finding.ranks:
         finding.healthy_peer = next(iter(np.delete(table.ranks, rows).tolist()), None)
@@ -130,6 +129,15 @@ def _where(losses: Sequence[Loss], rows: list[int], table: Table) -> str:
     return (
         f"{where} on {'' if has_known_cause(losses) else 'at least '}{name_ranks(table.ranks[rows].tolist())}"
     )
+
+
+def _busiest_line(losses: Sequence[Loss], rows: list[int], table: Table) -> Location | None:
+    """Of their lines, the one seen for longest in them all. One step's sample may have found usual work."""
+    steps, seen = [loss.step for loss in losses], Counter[Location | None]()
+    for row in rows or range(len(table.ledgers)):
+        seen.update(wording.lines_seen(table.ledgers[row], losses[0].phase, steps))
+    named = (loss.location for loss in reversed(losses) if loss.location)
+    return max(named, key=seen.__getitem__, default=None)
 
 
 def _function_at_edges(losses: Sequence[Loss], table: Table) -> Location | None:
