@@ -3,6 +3,7 @@
 A trace has few steps, and does not say how large their batches were.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,17 @@ from gpuprof_analysis.diagnosis.speed.engine import account_for
 from gpuprof_analysis.diagnosis.speed.ledger import Ledger, SpeedFinding
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS
 from gpuprof_analysis.diagnosis.speed.wording import how_to_even_out
+from gpuprof_analysis.model.rank_summary import RankSummary
 from gpuprof_protos.formats.finding import Finding
 from gpuprof_protos.formats.ledger import MOST_RECENT, Entry, Notes
 from gpuprof_protos.formats.vitals import PHASES
+from gpuprof_protos.text.units import format_seconds
 
 # In a few steps one rank can happen to have all the large batches, but seldom at more times their usual cost.
 _MOST_BAD_LUCK = 3
 _LARGEST = 1e15
+# Costs are meant to be right to within 15%. Where steps vary, a few can match the longer ones by chance.
+_MOST_INFLATION, _LONGER_STEPS = 1.15, 0.8
 _MACHINE_ADVICE = "Check this rank's GPU and its host, for throttling or a busy neighbour."
 
 
@@ -71,11 +76,30 @@ class EarlierSteps:
         return next(alike, None)
 
 
+def slowed_by_profiling(summaries: Sequence[RankSummary]) -> list[str]:
+    """A note, if some rank's recorded steps took longer than the job's steps do otherwise."""
+    for summary in summaries:
+        walls = [sum(each.phases) for each in _earlier_entries(summary)]
+        during = (summary.step_us or 0) / 1e6 if summary.figures.steps else 0
+        if len(walls) >= FEWEST_STEPS and during > _MOST_INFLATION * np.quantile(walls, _LONGER_STEPS):
+            before = format_seconds(float(np.median(walls)))
+            return [
+                f"steps took {format_seconds(during)} while recorded and {before} before the capture, "
+                "so its costs may be too high; profiling slows the host, most of all with --stacks"
+            ]
+    return []
+
+
+def _earlier_entries(summary: RankSummary) -> list[Entry]:
+    latest = (summary.notes or Notes()).earlier[-MOST_RECENT:]
+    return sorted({each.step: each for each in latest if _is_sound(each)}.values())
+
+
 def _earlier_findings(recording: Recording, members: list[int]) -> list[SpeedFinding]:
     ledgers = []
     for member in members:
         notes = recording.summaries[member].notes or Notes()
-        rows = sorted({each.step: each for each in notes.earlier[-MOST_RECENT:] if _is_sound(each)}.values())
+        rows = _earlier_entries(recording.summaries[member])
         if len(rows) < FEWEST_STEPS:
             return []
         steps, work, passes, pauses, _, phases = map(np.array, zip(*rows, strict=True))

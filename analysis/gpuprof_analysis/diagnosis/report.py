@@ -31,6 +31,7 @@ def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -
     # These import numpy, which is slow to load.
     from gpuprof_analysis.diagnosis.advice import held_back
     from gpuprof_analysis.diagnosis.device_time import out_of_sight
+    from gpuprof_analysis.diagnosis.earlier_steps import slowed_by_profiling
     from gpuprof_analysis.diagnosis.trace_findings import findings_of
 
     rated = (with_roofline(summary, peaks) for summary in summaries)
@@ -51,13 +52,10 @@ def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -
         )
     findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
     unseen = None if findings else out_of_sight(ordered) or first_doubt
-    return Report(
-        ordered,
-        findings,
-        comparisons,
-        _notes(ordered, len(recordings)) + held_back(ordered, findings),
-        unseen,
-    )
+    notes = _notes(ordered, len(recordings)) + held_back(ordered, findings)
+    if findings:
+        notes += slowed_by_profiling(ordered)
+    return Report(ordered, findings, comparisons, notes, unseen)
 
 
 def _name_files(summaries: Sequence[RankSummary]) -> str:

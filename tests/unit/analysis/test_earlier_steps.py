@@ -21,14 +21,17 @@ def earlier(work, slowness=(1, 1)):
     return entries
 
 
-def findings(tmp_path, entries, slowdown, models=("1/2", "1/2"), **more):
+def report_on(tmp_path, entries, slowdown, models=("1/2", "1/2"), **more):
     job = Job(ranks=2, slowdown=slowdown, **more)
     traces = job.traces()
     for trace, own, model in zip(traces, entries, models, strict=True):
         notes = {"earlier": own, "model": model, "version": 1}
         trace[TRACE_KEY] = base64.b64encode(json.dumps(notes).encode()).decode()
-    found = build_report(job.summaries(tmp_path, traces)).findings
-    return [(each.kind, each.ranks, each.reason) for each in found]
+    return build_report(job.summaries(tmp_path, traces))
+
+
+def findings(*arguments, **more):
+    return [(each.kind, each.ranks, each.reason) for each in report_on(*arguments, **more).findings]
 
 
 def any_length(rank, step):
@@ -54,6 +57,20 @@ def test_they_confirm_slow_input_that_comes_in_too_few_of_a_traces_steps(tmp_pat
     delays = {(rank, step): 40_000 for rank in range(2) for step in (2, 5)}
 
     assert findings(tmp_path, [entries] * 2, {}, input_us=delays) == found
+
+
+@pytest.mark.parametrize(
+    ("shares", "is_said"), [([0.6], True), ([0.95], False), ([1.5], False), ([0.5, 0.5, 1], False)]
+)
+def test_a_report_says_when_the_recorded_steps_were_slower_than_those_before(tmp_path, shares, is_said):
+    delays = dict.fromkeys(range(2), 40_000)
+    step = report_on(tmp_path, [[], []], {}, input_us=delays).summaries[0].step_us / 1e6
+    entries = [[n, 0, 1, 0, 0, [0, step * shares[n % len(shares)], 0, 0, 0, 0, 0]] for n in range(11, 59)]
+
+    report = report_on(tmp_path, [entries] * 2, {}, input_us=delays)
+
+    assert [each.kind for each in report.findings] == ["input_bound"]
+    assert ["before the capture" in note for note in report.notes] == [True] * is_said
 
 
 @pytest.mark.parametrize("slowdown", [{}, {1: 1.5}])
