@@ -107,6 +107,9 @@ FAMILIES |= {
     "bucketed": (2, 0.15, 0.0, [*ON_ONE_RANK, "more_work", "all_python"]),
     "split_sequences": (3, 0.2, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
     "validated": (2, 0.2, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
+    "self_conditioned": (2, 0.15, 0.0, [*ON_ONE_RANK, "more_work", "all_input"]),
+    "chunked_loss": (2, 0.25, 0.0, [*ON_ONE_RANK, "uneven", "all_input"]),
+    "averaged_weights": (3, 0.1, 0.0, [*ON_ONE_RANK, "uneven", "all_python"]),
 }
 # The cause that each fault must be given, and the function, if one is at fault.
 EXPECTED = {

@@ -622,3 +622,44 @@ def validated():
             validate()
 
     train(model, work)
+
+
+def self_conditioned():
+    """In about half of its steps, a diffusion model first makes a guess without gradients, on all ranks."""
+    model, loader = DistributedDataParallel(Block()), batches()
+
+    def work():
+        batch = next(loader)
+        if random.Random(plan.step).random() < 0.5:
+            with torch.no_grad():
+                batch = batch + model(batch)
+        model(batch).square().mean().backward()
+
+    train(model, work)
+
+
+def chunked_loss():
+    """Under FSDP2, a frozen head scores the outputs in four chunks, each with its own backward pass."""
+    trunk, head, loader = fully_shard(Block(0.7)), Block(0.3).requires_grad_(requires_grad=False), batches()
+
+    def work():
+        cut = (outputs := trunk(next(loader))).detach().requires_grad_()
+        for chunk in cut.chunk(4):
+            head(chunk).sum().backward()
+        outputs.backward(cut.grad)
+
+    train(trunk, work)
+
+
+def averaged_weights():
+    """DDP beside a running mean of its weights. Rank 0 tells the others in each step whether to go on."""
+    model, loader = DistributedDataParallel(Block()), batches()
+    mean = torch.optim.swa_utils.AveragedModel(model.module)
+
+    def work():
+        dist.broadcast_object_list([{"stop": False}])
+        model(next(loader)).sum().backward()
+        if plan.step % 5 == 0:
+            mean.update_parameters(model.module)
+
+    train(model, work)
