@@ -50,6 +50,11 @@ class Ledger:
     history: Callable[[], Sequence[Span]] = field(default=tuple)
 
 
+def a_few(ledgers: Sequence[Ledger], most: int) -> Sequence[Ledger]:
+    """No more than so many, spread evenly over the ranks."""
+    return ledgers[:: 1 + len(ledgers) // most]
+
+
 @dataclass
 class SpeedFinding(Finding):
     """Its `advice` is a clause that says how to change the job, or is empty."""

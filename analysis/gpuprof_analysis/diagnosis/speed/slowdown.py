@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Floats, Ledger, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Floats, Ledger, SpeedFinding, a_few
 from gpuprof_analysis.diagnosis.speed.rises import Rise
 from gpuprof_protos.formats.vitals import FORWARD, INPUT, OTHER, PHASES, WAIT, Span
 from gpuprof_protos.text.ranks import name_ranks
@@ -22,7 +22,7 @@ def explain(
     rise: Rise, ledgers: Sequence[Ledger], subject: str, wasted: Collection[str | None]
 ) -> SpeedFinding:
     """A finding that says what grew. `wasted` has the phases in which all ranks are known to lose time."""
-    few = ledgers[:: 1 + len(ledgers) // _RANKS_ASKED]
+    few = a_few(ledgers, _RANKS_ASKED)
     if not (grown := _growth(rise, few)):
         finding = SpeedFinding(
             "slowdown", [], "unknown", _summary(rise, subject), [], "", rise.cost, since_step=rise.first_step
@@ -41,7 +41,7 @@ def explain(
         grown = _growth(rise, ledgers)
     if not known.any() and (culprit := _ranks_behind(rise, grown, ledgers[0])):
         return culprit
-    finding = _in_phase(rise, phase, few, subject)
+    finding = _in_phase(rise, phase, before, after, few, subject)
     for other in np.flatnonzero(surely.min(0) > rise.cost / 4).tolist():
         if other != phase and is_wasted[other]:  # That has a finding of its own.
             finding.seconds_per_step = max(
@@ -56,14 +56,15 @@ def explain_rest(
     rise: Rise, counted: float, ledgers: Sequence[Ledger], subject: str, wasted: Collection[str | None]
 ) -> SpeedFinding | None:
     """A finding for what all ranks lose alike, beyond the `counted` seconds that other findings explain."""
-    few, rest = ledgers[:: 1 + len(ledgers) // _RANKS_ASKED], rise.cost - counted
+    few, rest = a_few(ledgers, _RANKS_ASKED), rise.cost - counted
     # It is the difference of two estimates, so it takes twice what a finding does.
     if not noise.costs_enough(rest / 2, rise.after) or not len(surely := _sure_growth(rise, few)):
         return None
     shared = surely.min(0) * [name not in wasted for name in PHASES]
     if shared.max() < rest / 3:
         return None
-    finding = _in_phase(rise, int(shared.argmax()), few, subject)
+    before, after = _of_most_ranks(_growth(rise, few))
+    finding = _in_phase(rise, int(shared.argmax()), before, after, few, subject)
     finding.summary += f"; other findings explain {format_seconds(counted)} of that"
     finding.seconds_per_step = rest
     return finding
@@ -78,8 +79,9 @@ def _of_most_ranks(grown: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Flo
     return before, after
 
 
-def _in_phase(rise: Rise, phase: int, ledgers: Sequence[Ledger], subject: str) -> SpeedFinding:
-    before, after = _of_most_ranks(_growth(rise, ledgers))
+def _in_phase(
+    rise: Rise, phase: int, before: Floats, after: Floats, ledgers: Sequence[Ledger], subject: str
+) -> SpeedFinding:
     finding = wording.new_finding("slowdown", [], phase, _summary(rise, subject), rise.cost)
     finding.since_step, finding.healthy_peer = rise.first_step, ledgers[0].rank
     finding.evidence = [_grew(wording.phase_name(phase, ledgers[0]), before[phase], after[phase])]

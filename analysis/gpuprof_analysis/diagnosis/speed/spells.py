@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints
+from gpuprof_analysis.diagnosis.speed.ledger import Flags, Floats, Ints, a_few
 from gpuprof_analysis.diagnosis.speed.noise import FEWEST_STEPS, SLOWER_IN_A_SPELL, costs_enough
 from gpuprof_analysis.diagnosis.speed.rises import quantile
 from gpuprof_analysis.diagnosis.speed.table import Table
@@ -76,7 +76,7 @@ def find_spells(table: Table, walls: Floats, is_usual: Flags) -> list[Spell]:
 
 def lacked_cpus(spells: Sequence[Spell], table: Table) -> bool:
     """Whether a rank waited for a CPU in these spells for long enough to explain much of them."""
-    for ledger in table.ledgers[:: 1 + len(table.ledgers) // RANKS_ASKED]:
+    for ledger in a_few(table.ledgers, RANKS_ASKED):
         if spans := ledger.history():
             usual = quantile(spans, 1 / 3, lambda span: span.cpu_delay_seconds / span.steps)
             during = [span for span in spans if any(_overlap(span, spell) for spell in spells)]

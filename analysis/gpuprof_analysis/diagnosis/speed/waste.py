@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuprof_analysis.diagnosis.speed import noise, own_python, wording
-from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding
+from gpuprof_analysis.diagnosis.speed.ledger import Account, Floats, SpeedFinding, a_few
 from gpuprof_analysis.diagnosis.speed.window import RANKS_ASKED, Window
 from gpuprof_protos.formats.ledger import COMPILE
 from gpuprof_protos.formats.vitals import GC, INPUT, OTHER, WAIT
@@ -39,7 +39,7 @@ def find_recompilation(window: Window, account: Account) -> None:
 
 
 def find_waste(window: Window, account: Account) -> None:
-    ledgers = window.table.ledgers[:: 1 + len(window.own) // RANKS_ASKED]
+    ledgers = a_few(window.table.ledgers, RANKS_ASKED)
     sampled = sum(ledger.notes.sampled_seconds for ledger in ledgers) or 1.0
 
     def judge(phase: int, lines: own_python.Lines, better: Floats) -> None:
