@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuprof_analysis.diagnosis.comparison import Comparison, Recording, describe
 from gpuprof_analysis.diagnosis.recordings import find_recordings
@@ -24,6 +24,8 @@ class Report:
     notes: list[str]
     unseen: str | None = None
     """Why having no findings does not show that all is well."""
+    cost_notes: list[str] = field(default_factory=list)
+    """Those of the notes that must go wherever the findings' costs are quoted."""
 
 
 def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -> Report:
@@ -52,10 +54,9 @@ def build_report(summaries: Sequence[RankSummary], peaks: Peaks | None = None) -
         )
     findings.sort(key=lambda finding: -(finding.seconds_per_step or 0))
     unseen = None if findings else out_of_sight(ordered) or first_doubt
-    notes = _notes(ordered, len(recordings)) + held_back(ordered, findings)
-    if findings:
-        notes += slowed_by_profiling(ordered)
-    return Report(ordered, findings, comparisons, notes, unseen)
+    cost_notes = slowed_by_profiling(ordered) if findings else []
+    notes = _notes(ordered, len(recordings)) + held_back(ordered, findings) + cost_notes
+    return Report(ordered, findings, comparisons, notes, unseen, cost_notes)
 
 
 def _name_files(summaries: Sequence[RankSummary]) -> str:

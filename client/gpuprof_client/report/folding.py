@@ -14,9 +14,7 @@ def fold(diagnosis: Diagnosis, capture: Capture, report: Report | None) -> None:
         errors = sorted({result.error for result in capture.ranks if result.error})
         diagnosis.notes.append(f"capture {capture.capture_id} saved nothing to read: {'; '.join(errors)}")
         return
-    # These load numpy, which is slow.
-    from gpuprof_analysis.diagnosis.advice import is_tuning
-    from gpuprof_analysis.diagnosis.earlier_steps import slowed_by_profiling
+    from gpuprof_analysis.diagnosis.advice import is_tuning  # It loads numpy, which is slow.
 
     live = list(diagnosis.findings)
     for found in report.findings:
@@ -33,7 +31,6 @@ def fold(diagnosis: Diagnosis, capture: Capture, report: Report | None) -> None:
             diagnosis.verdict = PROBLEM
     shown = "" if report.findings else ", which has no finding of its own"
     diagnosis.notes.append(f"capture {capture.capture_id} was taken{shown}. {headline(report) or ''}".strip())
-    if report.findings:
-        diagnosis.notes += slowed_by_profiling(report.summaries)
+    diagnosis.notes += report.cost_notes
     for finding in diagnosis.findings:
         finding.advice = f"gpuprof-ctl report {shlex.quote(str(capture.directory))}"

@@ -3,11 +3,14 @@
 import base64
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from gpuprof_analysis.diagnosis.report import build_report
+from gpuprof_client.report.folding import fold
 from gpuprof_protos.formats.ledger import TRACE_KEY
+from tests.support.simulated import diagnose, simulate
 from tests.support.simulated_job import Job
 
 
@@ -71,6 +74,8 @@ def test_a_report_says_when_the_recorded_steps_were_slower_than_those_before(tmp
 
     assert [each.kind for each in report.findings] == ["input_bound"]
     assert ["before the capture" in note for note in report.notes] == [True] * is_said
+    fold(live := diagnose(simulate(2, 100)), SimpleNamespace(capture_id="c", directory="d"), report)
+    assert [note for note in live.notes if "before the capture" in note] == report.notes
 
 
 @pytest.mark.parametrize("slowdown", [{}, {1: 1.5}])
